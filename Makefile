@@ -3,13 +3,17 @@ BIN := .venv/bin
 # Most tests wait on other processes, so more run at once than there are cores.
 JOBS ?= 4
 
-.PHONY: bytecode demo test lint protos bench chaos soak clean
+.PHONY: bytecode demo test test-slow lint protos bench chaos soak clean
 
 demo: .venv/.base
 	$(BIN)/heartbeat demo $(ARGS)
 
 test: .venv/.test bytecode
-	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' $(ARGS)
+
+# Real frameworks and long waits. A training job fills the cores, so fewer run at once.
+test-slow: .venv/.test bytecode
+	$(BIN)/pytest -n 3 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -21,13 +25,13 @@ protos:
 	PYTHON=$(PYTHON) scripts/generate-stubs
 
 bench: .venv/.base bytecode
-	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python -m benchmarks.speed.compare $(ARGS)
 
 chaos: .venv/.base bytecode
-	$(BIN)/python benchmarks/chaos.py $(ARGS)
+	$(BIN)/python -m benchmarks.chaos.matrix $(ARGS)
 
 soak: .venv/.base bytecode
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python -m benchmarks.chaos.soak $(ARGS)
 
 # As an installed copy has it. Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile it all.
 bytecode: | $(BIN)/pip

@@ -21,9 +21,9 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from heartbeat.agent.service import PingService
-from heartbeat.core.observation import Position
-from heartbeat.core.report import Report
-from heartbeat.core.states import State
+from heartbeat.core.model.observation import Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import State
 from heartbeat.rpc.codec import STATE_NUMBERS
 from heartbeat.rpc.guard import Guard
 from heartbeat.rpc.server import StatusError, build_server

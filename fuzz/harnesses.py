@@ -8,23 +8,23 @@ import struct
 import tempfile
 from pathlib import Path
 
-from heartbeat.agent.sources import notify_state
-from heartbeat.agent.sources.output_lines import Lines, compile_pattern
-from heartbeat.agent.sources.record_file import Damaged, RecordFile
-from heartbeat.agent.sources.tfevents_files import Listed
-from heartbeat.agent.sources.tfevents_records import RecordReader, checksum
-from heartbeat.agent.sources.tfevents_run import Run
+from heartbeat.agent.sources.notify import state as notify_state
+from heartbeat.agent.sources.output.lines import Lines, compile_pattern
+from heartbeat.agent.sources.record.reader import Damaged, RecordFile
+from heartbeat.agent.sources.tfevents.files import Listed
+from heartbeat.agent.sources.tfevents.records import RecordReader, checksum
+from heartbeat.agent.sources.tfevents.run import Run
 from heartbeat.core import limits
-from heartbeat.core.durations import parse_duration, spell
 from heartbeat.core.errors import UsageError
-from heartbeat.core.judge import Judge, JudgeSettings
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.target_syntax import parse_address, parse_targets
+from heartbeat.core.parsing.durations import parse_duration, spell
+from heartbeat.core.parsing.targets import parse_address, parse_targets
+from heartbeat.core.progress.judge import Judge, JudgeSettings
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.monitor.config.text import decode
 from heartbeat.monitor.discovery.formats import parse_list
-from heartbeat.monitor.documents.text import decode
 from heartbeat.rpc.codec import encode
 from heartbeat.v1 import report_pb2
-from heartbeat.worker import layout
+from heartbeat.worker.record import layout
 
 # A fuzzer cannot guess checksums, so its input comes in parts that the harness then seals.
 SEPARATOR = b"\n--\n"

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import torch
 
 from heartbeat.worker import reporter
-from heartbeat.worker.lockstep import Lockstep
-from heartbeat.worker.record import complain
+from heartbeat.worker.lockstep import StepMarks
+from heartbeat.worker.record.writer import complain
 
 __all__ = ["attach"]
 
@@ -39,7 +39,7 @@ def attach(model: Model) -> Model:
     module = next(wrappers, model)
     if module not in _probes:
         others = [probe for probe in _probes.values() if probe.rank.reporter is reporter.active]
-        _probes[module] = _Probe(module, others[0].rank if others else Lockstep())
+        _probes[module] = _Probe(module, others[0].rank if others else StepMarks())
     return model
 
 
@@ -67,7 +67,7 @@ def _guarded(action: Callable[..., None], *arguments: Any) -> None:
 class _BufferSync:
     """Times DDP's broadcast of buffers before forward, where the peers of a slow loader wait."""
 
-    def __init__(self, module: Any, rank: Lockstep) -> None:
+    def __init__(self, module: Any, rank: StepMarks) -> None:
         self._module, self._rank = weakref.ref(module), rank
 
     def __call__(self) -> None:
@@ -86,13 +86,13 @@ class _BufferSync:
 
 
 class _Probe:
-    def __init__(self, module: Any, rank: Lockstep) -> None:
+    def __init__(self, module: Any, rank: StepMarks) -> None:
         self.rank = rank
         self._reporter = rank.reporter
         self._distributed = isinstance(module, torch.nn.parallel.DistributedDataParallel)
         self._counts_steps = False
-        self._forward: list[reporter.Frame] = []
-        self._backward: reporter.Frame | None = None
+        self._forward: list[reporter.OpenPhase] = []
+        self._backward: reporter.OpenPhase | None = None
         self._count: Callable[[], int] | None = None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             rank.join(torch.distributed.get_rank(), torch.distributed.get_world_size())
@@ -120,7 +120,7 @@ class _Probe:
         for node in {tensor.grad_fn for tensor in _tensors(output)} - {None}:
             node.register_prehook(begin)
 
-    def _begin_backward(self, forward: reporter.Frame, thread: int, synchronizes: bool, _: Any) -> None:
+    def _begin_backward(self, forward: reporter.OpenPhase, thread: int, synchronizes: bool, _: Any) -> None:
         if self._backward is not None and self._backward.open:
             return  # Another output of the same pass.
         # On a GPU this is one of autograd's threads, which knows nothing of the caller's open phases.
@@ -132,7 +132,7 @@ class _Probe:
         weakref.finalize(finish, self._reporter.leave, frame).atexit = False
         _queue(finish)
 
-    def _end_backward(self, backward: reporter.Frame, thread: int, synchronizes: bool) -> None:
+    def _end_backward(self, backward: reporter.OpenPhase, thread: int, synchronizes: bool) -> None:
         self._reporter.leave(backward)
         self._sample()
         if synchronizes and self._distributed:
@@ -144,7 +144,7 @@ class _Probe:
         elif synchronizes:
             self._step()
 
-    def _end_wait(self, frame: reporter.Frame, succeeded: bool) -> None:
+    def _end_wait(self, frame: reporter.OpenPhase, succeeded: bool) -> None:
         if frame.open:
             self._reporter.leave(frame)
             self.rank.end_wait()

@@ -6,18 +6,18 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from heartbeat.agent.evidence import Evidence
-from heartbeat.agent.memory import Memory
-from heartbeat.agent.overseer import Note, Overseer
+from heartbeat.agent.embedded_monitor import EmbeddedMonitor, Note
 from heartbeat.agent.poller import Poller
-from heartbeat.agent.stopping import Stopper
+from heartbeat.agent.saved_workers import SavedWorkers
+from heartbeat.agent.stacks.captures import StackCaptures
+from heartbeat.agent.supervise.stopping import Stopper
 from heartbeat.core import limits
-from heartbeat.core.durations import spell
 from heartbeat.core.errors import NotFoundError
-from heartbeat.core.lease import Leases
-from heartbeat.core.ledger import Entry, Ledger, Order
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.stacks import Stacks
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.policy.lease import Leases
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.table import LocalWorker, StopOrder, WorkerTable
 from heartbeat.core.text import count, fold, quote
 from heartbeat.rpc.control import AgentControl
 from heartbeat.system.logs import Repeats, log
@@ -40,20 +40,20 @@ class Agent:
     def __init__(
         self,
         poller: Poller,
-        ledger: Ledger,
-        memory: Memory,
+        table: WorkerTable,
+        memory: SavedWorkers,
         draining: Draining,
-        attach: Callable[[AgentControl], Overseer],
+        attach: Callable[[AgentControl], EmbeddedMonitor],
         note: Note,
     ) -> None:
-        self.poller, self.ledger, self.draining, self.note = poller, ledger, draining, note
+        self.poller, self.table, self.draining, self.note = poller, table, draining, note
         self.listeners: list[Callable[[], None]] = []
         self.leases = Leases()
         self.exit_code: int | None = None  # The one that a coordinator asked for.
         self.exiting = False  # It was told to end all workers, and then itself.
-        self.overseer = attach(self)
-        self._evidence = Evidence(ledger, self.wake)
-        self.stopper = Stopper(ledger, self._evidence, self.overseer, note, self.poll)
+        self.monitor = attach(self)
+        self._evidence = StackCaptures(table, self.wake)
+        self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll)
         self._memory = memory
         self._loop = asyncio.get_running_loop()
         self._pauses = Pauses(time.monotonic(), POLL_EVERY)
@@ -103,11 +103,11 @@ class Agent:
             except Exception:
                 self._repeats.warn(step.__name__, "a fault in the agent; it goes on", trace=True)
 
-    def order(self, reason: str, grace: float | None = None, *, by_signal: bool = False) -> Order:
+    def order(self, reason: str, grace: float | None = None, *, by_signal: bool = False) -> StopOrder:
         deadline = time.monotonic() + (self.draining.grace if grace is None else grace)
-        return Order(reason, deadline, by_signal, self.draining.whole_group)
+        return StopOrder(reason, deadline, by_signal, self.draining.whole_group)
 
-    def exit(self, order: Order) -> None:
+    def exit(self, order: StopOrder) -> None:
         """End all workers. The sidecar then exits."""
         self.stopper.stop_all(order, self.exit_code)
         self.exiting = True
@@ -126,14 +126,14 @@ class Agent:
         entries = self._select(group, workers)
         if any(entry.report and entry.report.launcher for entry in entries):
             # It has no verdicts to suspend, and under a wrapper script it has the name that the user chose.
-            entries = [*entries, *self.ledger.live()]
+            entries = [*entries, *self.table.live()]
         for entry in entries:
             entry.held_until = time.monotonic() + seconds if seconds > 0 else -math.inf
         self.poll()
 
-    def _select(self, group: str, workers: Sequence[str]) -> list[Entry]:
+    def _select(self, group: str, workers: Sequence[str]) -> list[LocalWorker]:
         self.refresh()
-        if entries := self.ledger.select(group, set(workers)):
+        if entries := self.table.select(group, set(workers)):
             return entries
         raise NotFoundError(f"the agent has no worker {fold(workers) or 'at all'} in group {quote(group)}")
 
@@ -146,10 +146,10 @@ class Agent:
 
     def _judge(self, now: float) -> None:
         observations, unseen = self.poller.poll(now)
-        self.ledger.update(observations, now, self._pauses, unseen)
-        self.poller.forget(self.ledger.settled)
-        if self.ledger.refused:
-            beyond = f"{count(self.ledger.refused, 'worker')} beyond the limit of {limits.WORKERS_PER_AGENT}"
+        self.table.update(observations, now, self._pauses, unseen)
+        self.poller.forget(self.table.settled)
+        if self.table.refused:
+            beyond = f"{count(self.table.refused, 'worker')} beyond the limit of {limits.WORKERS_PER_AGENT}"
             self._repeats.warn("limit", f"not watching {beyond}; spread them over more agents")
         self._evidence.review()
 
@@ -164,11 +164,11 @@ class Agent:
             self.note(f"the dead-man timer has fired: {reason}")
             log.warning("ending the workers: %s", reason)  # Under `run`, events do not reach standard error.
             # The peers may still hear the coordinator, so this order does not spread.
-            self.exit(Order(reason, now + self.draining.grace))
-        self.overseer.report(self.ledger.reports, self.ledger.revision)
-        live = self.ledger.live()
-        if following := [e for e in live if e.order is None and self.overseer.standing(e.incarnation).drain]:
-            self.stopper.stop(following, Order("its group is draining", now + self.draining.grace))
+            self.exit(StopOrder(reason, now + self.draining.grace))
+        self.monitor.report(self.table.reports, self.table.revision)
+        live = self.table.live()
+        if following := [e for e in live if e.order is None and self.monitor.standing(e.incarnation).drain]:
+            self.stopper.stop(following, StopOrder("its group is draining", now + self.draining.grace))
             self.wake()
         # On every poll, since a worker may register after the order.
         self.poller.request_stop([entry.incarnation for entry in live if entry.order])

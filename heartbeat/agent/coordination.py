@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 
 from heartbeat.agent.agent import Agent
-from heartbeat.core.durations import spell
-from heartbeat.core.ledger import Order
 from heartbeat.core.limits import NAME_LENGTH
-from heartbeat.core.report import Report
-from heartbeat.core.states import FAILING
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import FAILING
+from heartbeat.core.model.verdict import GroupAdvice
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.progress.table import StopOrder
 from heartbeat.core.text import printable
-from heartbeat.core.verdict import GroupAdvice
 from heartbeat.rpc.codec import decode
 from heartbeat.v1 import heartbeat_pb2 as pb
 
@@ -27,7 +27,7 @@ class Coordination:
         self._agent.refresh()
 
     def view(self) -> tuple[Sequence[Report], int, pb.HealthStatus.ValueType]:
-        return self._agent.ledger.reports, self._agent.ledger.revision, self._health()
+        return self._agent.table.reports, self._agent.table.revision, self._health()
 
     def _obey(self, request: pb.PingRequest) -> None:
         agent, mode = self._agent, request.shutdown_mode
@@ -37,7 +37,7 @@ class Coordination:
         agent.leases.feed(sender, agent.awake())
         if request.HasField("advice"):
             groups = [decode(group, GroupAdvice) for group in request.advice.groups]
-            agent.overseer.advise(sender, groups, request.advice.valid_seconds)
+            agent.monitor.advise(sender, groups, request.advice.valid_seconds)
         if mode == pb.SHUTDOWN_MODE_UNSPECIFIED:
             return
         if request.HasField("exit_code"):
@@ -45,7 +45,7 @@ class Coordination:
 
         if mode == pb.SHUTDOWN_MODE_SHUTDOWN_AFTER_TIMEOUT:
             grace = agent.draining.grace if timeout is None or timeout < 0 else timeout
-            agent.exit(Order(f"a shutdown call from {who}", time.monotonic() + grace))
+            agent.exit(StopOrder(f"a shutdown call from {who}", time.monotonic() + grace))
             agent.poll()
         elif mode == pb.SHUTDOWN_MODE_NOT_CONFIGURED or (timeout is not None and timeout < 0):
             if agent.leases.release(sender):
@@ -56,14 +56,14 @@ class Coordination:
             agent.note(f"{who} has armed a dead-man timer of {spell(timeout)}")
 
     def _health(self) -> pb.HealthStatus.ValueType:
-        ledger = self._agent.ledger
-        orders = [entry.order for entry in ledger.live()]
+        table = self._agent.table
+        orders = [entry.order for entry in table.live()]
         if self._agent.exiting:
             return pb.HEALTH_STATUS_SHUTTING_DOWN
-        if any(order and order.by_signal for order in (ledger.blanket, *orders)):
+        if any(order and order.by_signal for order in (table.blanket, *orders)):
             return pb.HEALTH_STATUS_RECEIVED_SHUTDOWN_SIGNAL
-        if ledger.blanket or (orders and all(orders)):
+        if table.blanket or (orders and all(orders)):
             return pb.HEALTH_STATUS_SHUTTING_DOWN
-        if any(report.state in FAILING for report in ledger.reports):
+        if any(report.state in FAILING for report in table.reports):
             return pb.HEALTH_STATUS_INTERNAL_ERROR
         return pb.HEALTH_STATUS_OK

@@ -10,8 +10,8 @@ from pathlib import Path
 from heartbeat.core.errors import UsageError
 from heartbeat.system.files import try_lock
 from heartbeat.system.paths import runtime_dir
-from heartbeat.worker import layout
-from heartbeat.worker.folder import open_record, writer_of
+from heartbeat.worker.record import layout
+from heartbeat.worker.record.folder import open_record, writer_of
 
 _LOCK = ".agent.lock"
 _PRIVATE = "run-"

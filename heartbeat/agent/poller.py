@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from heartbeat.agent.sources.base import Source
-from heartbeat.core.merging import Merger
-from heartbeat.core.observation import Observation
+from heartbeat.core.model.observation import Observation
+from heartbeat.core.progress.merging import Merger
 from heartbeat.system.logs import Repeats
 
 

@@ -9,8 +9,8 @@ import sys
 
 import psutil
 
-from heartbeat.agent.signals import name_of
-from heartbeat.core.observation import Ending
+from heartbeat.agent.supervise.signals import name_of
+from heartbeat.core.model.observation import Ending
 
 # Places in /proc/PID/stat, counted from the field after the command's name.
 STATE, THREADS, STARTED, _WCHAN, _EXIT_CODE = 0, 17, 19, 32, 49

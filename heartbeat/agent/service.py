@@ -12,9 +12,9 @@ import grpc
 
 from heartbeat.core import limits
 from heartbeat.core.errors import RefusedError, UsageError
-from heartbeat.core.report import Report
-from heartbeat.core.states import FAILING
-from heartbeat.core.view import Event, Kind
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import FAILING
+from heartbeat.core.model.view import Event, Kind
 from heartbeat.rpc.codec import encode
 from heartbeat.rpc.guard import MEND
 from heartbeat.rpc.server import StatusError

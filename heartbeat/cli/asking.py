@@ -10,9 +10,9 @@ from heartbeat.cli.options import option
 from heartbeat.cli.output import NO_DAEMON, TROUBLE, complain, writable, write
 from heartbeat.cli.signatures import Argument, Context, Exit, Option
 from heartbeat.client.client import Client, Outcome
-from heartbeat.core.durations import parse_duration
 from heartbeat.core.errors import HeartbeatError, UsageError
-from heartbeat.core.states import Flag, State
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.text import fold
 
 _COMPLETION_SECONDS = 1
@@ -64,7 +64,7 @@ Since = Annotated[
 Json = Annotated[bool, option("--json", "Print JSON.")]
 
 
-class Connection(Client):
+class ServerOptions(Client):
     """A Client that notes the servers that are missing, for the exit code, and says so unless `quiet`."""
 
     def __init__(
@@ -109,7 +109,7 @@ def need_subject(workers: list[str] | None, group: str | None) -> None:
         raise UsageError("name a WORKER, or a whole group with --group")
 
 
-def conclude(connection: Connection, outcome: Outcome, done: str) -> None:
+def conclude(connection: ServerOptions, outcome: Outcome, done: str) -> None:
     """Say whom an action reached, and whom it did not."""
     if outcome.workers:
         write(writable(f"{done}: {fold(outcome.workers)}") + "\n")

@@ -18,21 +18,21 @@ from heartbeat.core.text import quote
 
 # Only the command that is asked for is imported, which keeps the client commands quick to start.
 COMMANDS = {
-    "run": "heartbeat.cli.run:run",
-    "agent": "heartbeat.cli.agent:agent",
-    "monitor": "heartbeat.cli.monitor:monitor",
-    "status": "heartbeat.cli.status:status",
-    "events": "heartbeat.cli.events:events",
-    "ping": "heartbeat.cli.ping:ping",
-    "wait": "heartbeat.cli.wait:wait",
-    "stacks": "heartbeat.cli.stacks:stacks",
-    "incidents": "heartbeat.cli.incidents:incidents",
-    "availability": "heartbeat.cli.availability:availability",
-    "hold": "heartbeat.cli.hold:hold",
-    "shutdown": "heartbeat.cli.shutdown:shutdown",
-    "beat": "heartbeat.cli.beat:beat",
-    "check-config": "heartbeat.cli.check_config:check_config",
-    "demo": "heartbeat.cli.demo:demo",
+    "run": "heartbeat.cli.commands.run:run",
+    "agent": "heartbeat.cli.commands.agent:agent",
+    "monitor": "heartbeat.cli.commands.monitor:monitor",
+    "status": "heartbeat.cli.commands.status:status",
+    "events": "heartbeat.cli.commands.events:events",
+    "ping": "heartbeat.cli.commands.ping:ping",
+    "wait": "heartbeat.cli.commands.wait:wait",
+    "stacks": "heartbeat.cli.commands.stacks:stacks",
+    "incidents": "heartbeat.cli.commands.incidents:incidents",
+    "availability": "heartbeat.cli.commands.availability:availability",
+    "hold": "heartbeat.cli.commands.hold:hold",
+    "shutdown": "heartbeat.cli.commands.shutdown:shutdown",
+    "beat": "heartbeat.cli.commands.beat:beat",
+    "check-config": "heartbeat.cli.commands.check_config:check_config",
+    "demo": "heartbeat.cli.commands.demo:demo",
 }
 
 

@@ -1,13 +1,12 @@
 """Options that several commands share. Each is `None` when unset, so that a config file can fill it."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, overload
 
 from heartbeat.cli.signatures import Option
-from heartbeat.core.durations import parse_duration
 from heartbeat.core.errors import UsageError
+from heartbeat.core.parsing.durations import parse_duration
 
 
 def option(flag: str, help: str, metavar: str | None = None, min: int | None = None) -> Option:
@@ -72,22 +71,3 @@ Server = Annotated[
         "--server", "Monitor or agent to ask (default 127.0.0.1:7411). Repeat it to merge several.", "ADDRESS"
     ),
 ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DaemonOptions:
-    """What every daemon is told, whether by flags, variables or a file."""
-
-    listen: str | None = None
-    http: str | None = None
-    state_dir: Path | None = None
-    token_file: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
-    tls_ca: Path | None = None  # This and the next are for a monitor's calls to its targets.
-    tls_server_name: str | None = None
-    insecure: bool = False
-    retention: float | None = None
-    history_retention: float | None = None
-    log_format: str | None = None

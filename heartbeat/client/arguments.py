@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import TypedDict, TypeVar
 
-from heartbeat.core.durations import parse_duration
 from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import LONGEST_DURATION, NAME_LENGTH
-from heartbeat.core.states import Flag, State
-from heartbeat.core.target import Target
-from heartbeat.core.target_syntax import distinct, parse_targets
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.view import Selection
+from heartbeat.core.parsing.durations import parse_duration
+from heartbeat.core.parsing.targets import distinct, parse_targets
 from heartbeat.core.text import quote
-from heartbeat.core.view import Selection
 
 E = TypeVar("E", bound=StrEnum)
 

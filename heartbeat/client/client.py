@@ -9,18 +9,18 @@ from typing import Self, TypeVar, Unpack
 
 from heartbeat.client import arguments
 from heartbeat.client.arguments import Credentials, Duration, Names
-from heartbeat.client.ending import Ending
+from heartbeat.client.ending import ShutdownWait
 from heartbeat.client.merge import merge_availability, merge_status
 from heartbeat.client.server import Server, Status, each
 from heartbeat.client.subscription import Feed, Subscription
-from heartbeat.core.durations import spell
 from heartbeat.core.errors import HeartbeatError, NotFoundError, UnavailableError, UsageError
-from heartbeat.core.incident import Availability, Incident
-from heartbeat.core.stacks import Stacks
-from heartbeat.core.states import ENDED
-from heartbeat.core.target import DEFAULT_PORT
+from heartbeat.core.model.incident import Availability, Incident
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import ENDED
+from heartbeat.core.model.target import DEFAULT_PORT
+from heartbeat.core.model.view import Group, Selection, Worker
+from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import fold, natural, quote
-from heartbeat.core.view import Group, Selection, Worker
 from heartbeat.rpc.codec import decode, encode
 from heartbeat.rpc.credentials import Access
 from heartbeat.v1 import heartbeat_pb2, monitor_pb2
@@ -205,7 +205,7 @@ class Client:
             return self._act("Shutdown", request, *self._route(name, group))
         seconds = arguments.seconds(wait, "wait")
         group, routes = self._route(name, group)
-        ending = Ending(list(routes), arguments.selection(group, name, (), ()))
+        ending = ShutdownWait(list(routes), arguments.selection(group, name, (), ()))
         outcome = self._act("Shutdown", request, group, routes)
         if left := ending.wait(outcome.workers, seconds):
             return replace(

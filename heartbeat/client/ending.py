@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 from heartbeat.client.server import Server, each
 from heartbeat.core.errors import HeartbeatError
-from heartbeat.core.states import ENDED
-from heartbeat.core.view import Selection
+from heartbeat.core.model.states import ENDED
+from heartbeat.core.model.view import Selection
 from heartbeat.rpc.channels import REFUSED
 from heartbeat.v1 import heartbeat_pb2
 
 _POLL_SECONDS = 0.1
 
 
-class Ending:
+class ShutdownWait:
     """Made before the workers are told, while their daemons are sure to be there still."""
 
     def __init__(self, servers: list[Server], wanted: Selection) -> None:

@@ -16,8 +16,8 @@ from heartbeat.client.arguments import Credentials, Duration, Names
 from heartbeat.client.probe import Health, PingResult, probe
 from heartbeat.core import limits
 from heartbeat.core.errors import UnavailableError, UsageError
-from heartbeat.core.states import ENDED, Flag, State
-from heartbeat.core.target import Target
+from heartbeat.core.model.states import ENDED, Flag, State
+from heartbeat.core.model.target import Target
 from heartbeat.core.text import fold
 from heartbeat.rpc.channels import REFUSED
 from heartbeat.rpc.credentials import Access

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from heartbeat.client.server import Status
-from heartbeat.core.incident import Availability
-from heartbeat.core.states import OUT_OF_TOUCH, TABLE
+from heartbeat.core.model.incident import Availability
+from heartbeat.core.model.states import OUT_OF_TOUCH, TABLE
+from heartbeat.core.model.view import Event, Group, Kind, Worker, trouble_first
 from heartbeat.core.text import natural
-from heartbeat.core.view import Event, Group, Kind, Worker, trouble_first
 
 # Two monitors notice one change within this many seconds of each other, the skew of their clocks included.
 _TWIN_SECONDS = 5.0

@@ -12,10 +12,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from heartbeat.client.server import read_pages
 from heartbeat.core import limits
 from heartbeat.core.errors import HeartbeatError, RefusedError, UnavailableError, UsageError
-from heartbeat.core.states import State
-from heartbeat.core.target import Target
+from heartbeat.core.model.states import State
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.view import Selection, Worker, trouble_first
 from heartbeat.core.text import printable
-from heartbeat.core.view import Selection, Worker, trouble_first
 from heartbeat.rpc.channels import as_error, is_daemon, open_channel
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.reports import read_reports

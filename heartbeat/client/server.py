@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from heartbeat.core.errors import HeartbeatError, UnavailableError
-from heartbeat.core.view import Group, Selection, Worker
+from heartbeat.core.model.view import Group, Selection, Worker
 from heartbeat.rpc.channels import as_error, open_channel
 from heartbeat.rpc.codec import decode, encode
 from heartbeat.rpc.credentials import Access

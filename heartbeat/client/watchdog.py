@@ -15,12 +15,12 @@ from heartbeat.client import arguments
 from heartbeat.client.arguments import Credentials, Duration, Names
 from heartbeat.client.callbacks import Callbacks
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
-from heartbeat.core.tuning import SHORTEST_PERIOD, Tuning
-from heartbeat.core.view import Event, Group, Kind, Worker, trouble_first
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.tuning import SHORTEST_PERIOD, Tuning
+from heartbeat.core.model.view import Event, Group, Kind, Worker, trouble_first
 from heartbeat.monitor.history import History
+from heartbeat.monitor.links.session import Hooks
 from heartbeat.monitor.monitor import Monitor
-from heartbeat.monitor.session import Hooks
 from heartbeat.rpc.credentials import Access
 from heartbeat.system.loop import LoopThread, paced
 

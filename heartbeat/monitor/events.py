@@ -13,9 +13,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from operator import attrgetter
 
 from heartbeat.core.errors import HeartbeatError, UnavailableError
-from heartbeat.core.incident import Availability
 from heartbeat.core.limits import SUBSCRIBERS
-from heartbeat.core.view import Event, Selection
+from heartbeat.core.model.incident import Availability
+from heartbeat.core.model.view import Event, Selection
 from heartbeat.monitor.history import History, reads
 from heartbeat.system.logs import Repeats
 from heartbeat.system.loop import paced

@@ -7,28 +7,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from heartbeat.core import limits
-from heartbeat.core.board import Board, Crew
-from heartbeat.core.durations import spell
-from heartbeat.core.entries import Entry, Link
 from heartbeat.core.errors import HeartbeatError, UnavailableError
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.roster import Roster
-from heartbeat.core.stacks import Stacks
-from heartbeat.core.states import State
-from heartbeat.core.target import Target
+from heartbeat.core.fleet.entries import Entry, WatchedTarget
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.verdicts import Board, Crew
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import State
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.tuning import TICK, Tuning
+from heartbeat.core.model.view import Event, Kind
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.text import fold, printable
-from heartbeat.core.tuning import TICK, Tuning
-from heartbeat.core.view import Event, Kind
-from heartbeat.monitor import orders
 from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
-from heartbeat.monitor.incidents import Incidents
-from heartbeat.monitor.local import LocalAgent
-from heartbeat.monitor.memory import Memory
-from heartbeat.monitor.session import Hooks, Shared
+from heartbeat.monitor.incidents.tracker import Incidents
+from heartbeat.monitor.links import commands
+from heartbeat.monitor.links.local import LocalAgent
+from heartbeat.monitor.links.session import Hooks, Shared
+from heartbeat.monitor.links.watchdog import PingLoop
+from heartbeat.monitor.saved_fleet import SavedFleet
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.monitor.stats import Stats
-from heartbeat.monitor.watchdog import Watchdog
 from heartbeat.rpc.control import AgentControl
 from heartbeat.rpc.credentials import Access
 from heartbeat.system.logs import Repeats
@@ -64,14 +64,14 @@ class Monitor:
         self.board.epoch = time.time() - now
         self._tuning = Tuning()
         self._tunings: Mapping[str, Tuning] = {}
-        self._roster = Roster(self.board, lambda group: self._tuning_of(group).retention)
-        self._memory = None if embedded else Memory(history, self._roster, now)
-        self._local: dict[Link, AgentControl] = {}
+        self._membership = Membership(self.board, lambda group: self._tuning_of(group).retention)
+        self._memory = None if embedded else SavedFleet(history, self._membership, now)
+        self._local: dict[WatchedTarget, AgentControl] = {}
         self._repeats = Repeats()
         self._settling = False
         self._tasks: list[asyncio.Task[None]] = []
         shared = Shared(
-            roster=self._roster,
+            membership=self._membership,
             changed=self._settle_soon,
             access=access,
             coordinator=coordinator,
@@ -79,7 +79,7 @@ class Monitor:
             pauses=Pauses(now, TICK),
             hooks=hooks,
         )
-        self._watchdog = Watchdog(shared, self._tuning_of, self._restore)
+        self._watchdog = PingLoop(shared, self._tuning_of, self._restore)
 
     async def start(self) -> None:
         await self.incidents.start()
@@ -103,15 +103,15 @@ class Monitor:
         self._watchdog.retune()
 
     def attach(self, address: str, host: str, control: AgentControl) -> LocalAgent:
-        link = self._roster.watch(Target(address, address))
+        link = self._membership.watch(Target(address, address))
         link.host = host
         self._local[link] = control
-        return LocalAgent(link, self._roster, self._settle, self.incidents)
+        return LocalAgent(link, self._membership, self._settle, self.incidents)
 
     def snapshot(self) -> Snapshot:
         if self._settling:
             self._settle()
-        return Snapshot(self._roster, self.events.sequence)
+        return Snapshot(self._membership, self.events.sequence)
 
     def rates(self, group: str, name: str) -> list[tuple[float, float]]:
         """Unix time and steps a second, oldest first."""
@@ -128,20 +128,20 @@ class Monitor:
         )
 
     async def stacks(self, group: str, workers: Sequence[str], captured: bool = False) -> list[Stacks]:
-        entries = orders.find(self.board, group, workers)
+        entries = commands.find(self.board, group, workers)
         if not workers and not captured:
             entries = [entry for entry in entries if not entry.ended] or entries
-        return await orders.take_stacks(entries, self._reach, captured)
+        return await commands.take_stacks(entries, self._reach, captured)
 
     async def shutdown(
         self, group: str, workers: Sequence[str], grace: float | None = None, exit_code: int | None = None
     ) -> tuple[list[str], list[str]]:
         """The workers that were told to stop, and a line for each agent that could not be told."""
-        found = orders.find(self.board, group, workers)
+        found = commands.find(self.board, group, workers)
         living = {entry for entry in found if not entry.ended}
         # A crashed command may be waiting to be restarted, which this cancels.
         entries = [entry for entry in found if entry in living or entry.report.state is State.CRASHED]
-        results = await orders.fan_out(
+        results = await commands.fan_out(
             entries, self._reach, lambda agent, *whom: agent.shutdown(*whom, grace, exit_code)
         )
         results = [
@@ -154,12 +154,12 @@ class Monitor:
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> tuple[list[str], list[str]]:
         """The hold stands here even where an agent cannot be told of it."""
-        entries = [entry for entry in orders.find(self.board, group, workers) if not entry.ended]
-        self._roster.hold(entries, time.monotonic() + seconds if seconds else None)
+        entries = [entry for entry in commands.find(self.board, group, workers) if not entry.ended]
+        self._membership.hold(entries, time.monotonic() + seconds if seconds else None)
         self.board.changed.update((entry.key, entry.row) for entry in entries)
         self._settle()
         with_agent = [entry for entry in entries if entry.report.incarnation != entry.link.own_incarnation]
-        results = await orders.fan_out(
+        results = await commands.fan_out(
             with_agent, self._reach, lambda agent, *whom: agent.hold(*whom, seconds)
         )
         # Last, so that once this event is stored, so is all that was remembered of the hold.
@@ -172,7 +172,7 @@ class Monitor:
             names = [entry.name for entry in entries]
             self.note(f"{fold(names)} {what}", entries[0].group, names[0] if len(names) == 1 else "")
 
-    def _reach(self, link: Link) -> AgentControl:
+    def _reach(self, link: WatchedTarget) -> AgentControl:
         if link in self._local:
             return self._local[link]
         session = self._watchdog.sessions.get(link.target.key)
@@ -182,12 +182,12 @@ class Monitor:
             raise UnavailableError(
                 link.outage.reason if link.outage else f"{link.target.name} is not connected"
             )
-        return orders.RemoteAgent(session.agent, link.target.name)
+        return commands.RemoteAgent(session.agent, link.target.name)
 
     def _tuning_of(self, group: str) -> Tuning:
         return self._tunings.get(group, self._tuning)
 
-    def _restore(self, link: Link) -> None:
+    def _restore(self, link: WatchedTarget) -> None:
         if self._memory:
             self._memory.restore(link, time.monotonic())
 
@@ -224,11 +224,11 @@ class Monitor:
                     board.reconsider(board.crews.values())
                 if board.advisers.expire(now):
                     board.reconsider(board.crews.values())
-                self._roster.expire(now)
+                self._membership.expire(now)
                 if self._memory:
                     self._memory.expire(now)
-                if self._roster.refused:
-                    self._roster.refused = 0
+                if self._membership.refused:
+                    self._membership.refused = 0
                     self._repeats.warn(
                         "full", f"over {limits.WORKERS_PER_MONITOR} workers; the rest are left out"
                     )

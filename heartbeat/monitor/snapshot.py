@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from heartbeat.core.entries import Row
 from heartbeat.core.errors import NotFoundError
-from heartbeat.core.roster import Roster
-from heartbeat.core.states import ENDED, OUT_OF_TOUCH, Flag, State
+from heartbeat.core.fleet.entries import Row
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
+from heartbeat.core.model.view import Group, Selection, Worker, trouble_first
 from heartbeat.core.text import quote
-from heartbeat.core.view import Group, Selection, Worker, trouble_first
 
 _STANDING_STILL = ENDED | OUT_OF_TOUCH | {State.WAITING}
 
@@ -16,15 +16,15 @@ _STANDING_STILL = ENDED | OUT_OF_TOUCH | {State.WAITING}
 class Snapshot:
     """Taking one copies references; a worker is built only when it is read."""
 
-    def __init__(self, roster: Roster, sequence: int) -> None:
-        board = roster.board
+    def __init__(self, membership: Membership, sequence: int) -> None:
+        board = membership.board
         self._epoch = board.epoch
         self._rows = board.rows.copy()
         self._troubled = list(board.troubled.values())
         self._groups = list(board.groups.values())
-        self._samples = {link: link.sample for link in roster.links.values()}
+        self._samples = {link: link.sample for link in membership.links.values()}
         self.sequence = sequence
-        self.fleet_event = roster.mass_loss.summary
+        self.fleet_event = membership.mass_loss.summary
         self.size = len(self._rows)
 
     @cached_property

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Kind
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Kind
 from heartbeat.v1 import monitor_pb2, state_pb2
 
 M = TypeVar("M", bound=Message)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from heartbeat.core.stacks import Stacks
+from heartbeat.core.model.stacks import Stacks
 
 
 class AgentControl(Protocol):

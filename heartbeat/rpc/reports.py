@@ -10,9 +10,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from heartbeat.core import limits
-from heartbeat.core.observation import Nonfinite, Position
-from heartbeat.core.report import Report
-from heartbeat.core.states import OUT_OF_TOUCH, State
+from heartbeat.core.model.observation import Nonfinite, Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import OUT_OF_TOUCH, State
 from heartbeat.core.text import printable
 from heartbeat.rpc.codec import FLAGS, STATES
 from heartbeat.v1 import heartbeat_pb2, report_pb2

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Hashable
 
+from heartbeat.core.model.view import timestamp
 from heartbeat.core.text import printable
-from heartbeat.core.view import timestamp
 
 log = logging.getLogger("heartbeat")
 

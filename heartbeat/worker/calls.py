@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from time import monotonic
 
-from heartbeat.worker import family, layout, reporter
-from heartbeat.worker.record import Record, complain
+from heartbeat.worker import family, reporter
+from heartbeat.worker.record import layout
+from heartbeat.worker.record.writer import Record, complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ import os
 import sys
 import time
 
-from heartbeat.worker import layout
+from heartbeat.worker.record import layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from heartbeat.worker.record import Record
+    from heartbeat.worker.record.writer import Record
 
 _SEEDED = 0x330E  # What srand48 puts below the seed, by POSIX.
 

@@ -6,7 +6,8 @@ import fcntl
 import os
 import sys
 
-from heartbeat.worker import folder, identity, layout
+from heartbeat.worker import identity
+from heartbeat.worker.record import folder, layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,10 +6,11 @@ import os
 import sys
 from time import monotonic
 
-from heartbeat.worker import family, identity, layout, reporter
+from heartbeat.worker import family, identity, reporter
+from heartbeat.worker.record import layout
 
 
-class Lockstep:
+class StepMarks:
     """From its making on, only `step` counts this process's steps."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from heartbeat.worker import reporter
-from heartbeat.worker.record import complain
+from heartbeat.worker.record.writer import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Phase:
 
     def __init__(self, name: str | None, timeout: float | None) -> None:
         self._name, self._timeout = name, timeout
-        self._frames: list[reporter.Frame] = []
+        self._frames: list[reporter.OpenPhase] = []
 
     def __enter__(self) -> None:
         self._frames.append(reporter.current().enter(self._name, self._timeout))

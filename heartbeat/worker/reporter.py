@@ -11,9 +11,10 @@ import os
 from contextvars import ContextVar
 from time import monotonic
 
-from heartbeat.worker import ending, family, folder, layout
-from heartbeat.worker.layout import BEATS, PROGRESS_AT, SLOTS, STEP, TOTALS
-from heartbeat.worker.record import Record, complain
+from heartbeat.worker import ending, family
+from heartbeat.worker.record import folder, layout
+from heartbeat.worker.record.layout import BEATS, PROGRESS_AT, SLOTS, STEP, TOTALS
+from heartbeat.worker.record.writer import Record, complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,10 +24,12 @@ _RECENT_STEPS = 8
 _NONE_YET = 2**62
 
 
-class Frame:
+class OpenPhase:
     """An open phase. The agent sees it while no phase is open inside it."""
 
-    def __init__(self, reporter: Reporter, parent: Frame | None, phase: int, timeout: float | None) -> None:
+    def __init__(
+        self, reporter: Reporter, parent: OpenPhase | None, phase: int, timeout: float | None
+    ) -> None:
         self.reporter, self.parent, self.phase, self.timeout = reporter, parent, phase, timeout
         self.entered_at = monotonic()
         self.open = True
@@ -62,7 +65,7 @@ class Reporter:
         self.attached = False  # A model counts the steps, and nothing else does.
         self.tracking = False
         # These are the reporter's own, so that a forked child, which makes a new one, begins with none open.
-        self.innermost: ContextVar[Frame | None] = ContextVar("heartbeat phase", default=None)
+        self.innermost: ContextVar[OpenPhase | None] = ContextVar("heartbeat phase", default=None)
         self.last_counted: ContextVar[int] = ContextVar("heartbeat step", default=0)
         self._step: int | None = None
         self._beats = 0
@@ -120,22 +123,24 @@ class Reporter:
         if self.tracking:
             self.last_counted.set(self._beats)
 
-    def open_frame(self) -> Frame | None:
+    def open_frame(self) -> OpenPhase | None:
         """The innermost phase of this thread or task. A task can outlive the phase in which it was made."""
         return _still_open(self.innermost.get())
 
-    def enter(self, name: str | None, timeout: float | None = None) -> Frame:
+    def enter(self, name: str | None, timeout: float | None = None) -> OpenPhase:
         """Open a phase in this thread or task; with no name, an idle one."""
         frame = self.open(name, timeout, self.open_frame(), _thread.get_native_id())
         self.innermost.set(frame)
         return frame
 
-    def open(self, name: str | None, timeout: float | None, parent: Frame | None, thread: int) -> Frame:
+    def open(
+        self, name: str | None, timeout: float | None, parent: OpenPhase | None, thread: int
+    ) -> OpenPhase:
         phase = layout.IDLE if name is None else self._phases.get(name) or self._learn_phase(name)
         parent = _still_open(parent)
         if timeout is None and parent and name is not None:
             timeout = parent.timeout
-        frame = Frame(self, parent, phase, timeout)
+        frame = OpenPhase(self, parent, phase, timeout)
         frame.thread, frame.word = thread, layout.pack_slot(phase, thread, timeout)
         frame.slot = self._take_slot()
         record, now = self.record, frame.entered_at
@@ -152,7 +157,7 @@ class Reporter:
             record.publish()
         return frame
 
-    def leave(self, frame: Frame) -> None:
+    def leave(self, frame: OpenPhase) -> None:
         if not frame.open:
             return
         frame.open = False
@@ -183,7 +188,7 @@ class Reporter:
             self.record.floats[layout.BACKLOG_SINCE] = monotonic()
         self.record.ints[layout.BACKLOG] = self._backlog = size
 
-    def _show(self, frame: Frame, now: float) -> None:
+    def _show(self, frame: OpenPhase, now: float) -> None:
         if frame.slot and not frame.children:
             # The time comes first, so that the phase is never seen with that of the slot's last user.
             self.record.floats[frame.slot + 1] = now
@@ -258,7 +263,7 @@ class Reporter:
             self.record.note(numbers=[*names, layout.clip(name, layout.LABEL_BYTES)])
 
 
-def _still_open(frame: Frame | None) -> Frame | None:
+def _still_open(frame: OpenPhase | None) -> OpenPhase | None:
     while frame is not None and not frame.open:
         frame = frame.parent
     return frame

@@ -28,10 +28,10 @@ def track(items: Any) -> Any:  # type: ignore[no-redef]
     """The same items, `len` and attributes, with phase `data` while one is fetched and a step for each."""
     # Now, and not at the first item: the processes that a loader starts must find their parent's record.
     reporter.current()
-    return _SizedLoop(items) if hasattr(items, "__len__") else _Loop(items)
+    return _SizedLoop(items) if hasattr(items, "__len__") else _TrackedLoop(items)
 
 
-class _Loop:
+class _TrackedLoop:
     """Nothing is open while the loop's body runs, so a `break` leaves nothing behind."""
 
     def __init__(self, items: Any) -> None:
@@ -80,7 +80,7 @@ class _Loop:
         return getattr(self._items, name)
 
 
-class _SizedLoop(_Loop):
+class _SizedLoop(_TrackedLoop):
     def __len__(self) -> int:
         return len(self._items)
 

@@ -6,17 +6,17 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from heartbeat.agent.memory import Memory
 from heartbeat.agent.poller import Poller
+from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.errors import UsageError
-from heartbeat.core.judge import JudgeSettings
-from heartbeat.core.lease import LEASES, Leases
-from heartbeat.core.ledger import Ledger, Order
-from heartbeat.core.merging import Merger
-from heartbeat.core.observation import Ending, Nonfinite, Observation, Role
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.restarts import OnStall, Restart, Restarts
+from heartbeat.core.model.observation import Ending, Nonfinite, Observation, Role
+from heartbeat.core.policy.lease import LEASES, Leases
+from heartbeat.core.policy.restarts import OnStall, Restart, Restarts
+from heartbeat.core.progress.judge import JudgeSettings
+from heartbeat.core.progress.merging import Merger
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.table import StopOrder, WorkerTable
 from heartbeat.monitor.history import History
 
 
@@ -30,8 +30,8 @@ def killed(observation, at=1.0):
     return replace(observation, ending=Ending(at, False, "killed by SIGKILL", signal=9))
 
 
-def ledger(**options):
-    return Ledger(JudgeSettings(), **{"retention": 100.0} | options)
+def table(**options):
+    return WorkerTable(JudgeSettings(), **{"retention": 100.0} | options)
 
 
 def listing(book, now, *observations, unseen=()):
@@ -40,7 +40,7 @@ def listing(book, now, *observations, unseen=()):
 
 
 def test_a_name_that_comes_back_counts_a_restart():
-    book, first = ledger(), seen("a")
+    book, first = table(), seen("a")
     assert listing(book, 0, first) == {"w": ("a", "healthy", 0)}
     # Both in one poll, and the ending told again until it is forgotten.
     for now in (2, 3):
@@ -49,20 +49,20 @@ def test_a_name_that_comes_back_counts_a_restart():
 
 
 def test_the_later_of_two_living_keeps_its_suffix():
-    book, first, second = ledger(), seen("a"), seen("b", started_at=0.5)
+    book, first, second = table(), seen("a"), seen("b", started_at=0.5)
     assert listing(book, 1, second, first) == {"w": ("a", "healthy", 0), "w.2": ("b", "healthy", 0)}
     assert listing(book, 2, second, killed(first)) == {"w": ("a", "crashed", 0), "w.2": ("b", "healthy", 0)}
 
 
 def test_a_late_name_leaves_no_trace_under_the_first():
-    book = ledger()
+    book = table()
     listing(book, 1, killed(seen("a")))
     assert listing(book, 2, seen("b")) == {"w": ("b", "healthy", 1)}
     assert listing(book, 3, seen("b", "real")) == {"w": ("a", "crashed", 0), "real": ("b", "healthy", 0)}
 
 
 def test_an_ended_worker_stays_for_the_retention_and_ages():
-    book = ledger()
+    book = table()
     listing(book, 1, killed(seen("a")))
     assert listing(book, 50) == {"w": ("a", "crashed", 0)}
     assert book.reports[0].state_age == 49
@@ -70,7 +70,7 @@ def test_an_ended_worker_stays_for_the_retention_and_ages():
 
 
 def test_the_limit_evicts_the_finished_first_and_never_the_living():
-    book, done = ledger(most=3), replace(seen("f", "f"), ending=Ending(1.0, True, ""))
+    book, done = table(most=3), replace(seen("f", "f"), ending=Ending(1.0, True, ""))
     listing(book, 1, killed(seen("c", "c"), 0.5), done, seen("a", "a"))
     living = [seen(name, name) for name in "abde"]
     assert set(listing(book, 2, *living[:2])) == {"a", "b", "c"}
@@ -79,7 +79,7 @@ def test_the_limit_evicts_the_finished_first_and_never_the_living():
 
 
 def test_only_more_than_a_counter_makes_a_revision():
-    book = ledger()
+    book = table()
     listing(book, 1, seen("a", step=1))
     revision = book.revision
     listing(book, 2, seen("a", step=2))
@@ -89,12 +89,12 @@ def test_only_more_than_a_counter_makes_a_revision():
 
 
 def test_ending_as_told_is_finished_and_an_excuse_runs_out():
-    book = ledger()
+    book = table()
     book.excuse("Ctrl-C", until=5)
     assert listing(book, 1, seen("a", "a"), seen("b", "b"))["a"][1] == "healthy"
     assert listing(book, 2, killed(seen("a", "a")), seen("b", "b"))["a"][1] == "finished"
     assert listing(book, 6, killed(seen("b", "b"), 6))["b"][1] == "crashed"
-    book.blanket = Order("preempted", spreads=True)
+    book.blanket = StopOrder("preempted", spreads=True)
     assert listing(book, 7, seen("c", "c"))["c"][1] == "draining"
     assert book.reports[-1].drains_group
 
@@ -110,7 +110,7 @@ def test_a_failing_source_harms_no_other_and_accuses_nobody():
             return [seen(self.name, self.name, expects_progress=True, progress_at=now, step=int(now))]
 
     bad, good = Scripted("bad"), Scripted("good")
-    poller, book = Poller([bad, good], [], Merger()), Ledger(JudgeSettings(stall_timeout=5), 100)
+    poller, book = Poller([bad, good], [], Merger()), WorkerTable(JudgeSettings(stall_timeout=5), 100)
     for now in (1, 50):
         observations, unseen = poller.poll(now)
         listing(book, now, *observations, unseen=unseen)
@@ -139,14 +139,14 @@ def test_the_command_its_record_and_its_output_are_one_worker():
 
 
 def test_a_command_that_registers_late_has_its_whole_start_up_timeout():
-    merger, book = Merger("job"), ledger()
+    merger, book = Merger("job"), table()
     record = seen("10-x", "job", started_at=900.0, pid=10, expects_progress=True)
     for now, state in [(901, "starting"), (1499, "starting"), (1501, "stalled")]:
         assert listing(book, now, *merger.merge([COMMAND], [record], now))["job"][1] == state
 
 
 def test_a_restarted_command_that_reported_before_is_expected_to_again():
-    merger, book = Merger("job"), ledger()
+    merger, book = Merger("job"), table()
     merger.merge([COMMAND], [seen("10-x", "job", started_at=900.0, pid=10, expects_progress=True)], 901)
     again = replace(COMMAND, incarnation="run-2", pid=12, started_at=1000.0)
     for now, state in [(1001, "starting"), (2499, "starting"), (2501, "stalled")]:
@@ -172,15 +172,15 @@ def test_a_launcher_joins_its_ranks_and_stays_there_after_a_restart(keep_group, 
 
 def test_what_is_remembered_applies_only_to_the_same_subject(tmp_path):
     def recalled(subject, list_ended):
-        book, history = ledger(), History(tmp_path)
-        Memory(history, book, subject, list_ended=list_ended).restore(now)
+        book, history = table(), History(tmp_path)
+        SavedWorkers(history, book, subject, list_ended=list_ended).restore(now)
         history.close()
         return book
 
-    now, book, history = time.monotonic(), ledger(), History(tmp_path)
+    now, book, history = time.monotonic(), table(), History(tmp_path)
     odd = seen("a", numbers={"loss": math.nan}, nonfinite=Nonfinite("loss", 3, -math.inf))
     listing(book, now, killed(odd, now))
-    Memory(history, book, "one", list_ended=True).save(now)
+    SavedWorkers(history, book, "one", list_ended=True).save(now)
     history.close()
 
     book = recalled("one", list_ended=True)

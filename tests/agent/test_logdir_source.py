@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from heartbeat.agent.sources import tfevents
-from heartbeat.agent.sources.tfevents import LogdirSource
-from heartbeat.agent.sources.tfevents_files import walk
-from heartbeat.agent.sources.tfevents_run import Run
+from heartbeat.agent.sources.tfevents import source as tfevents
+from heartbeat.agent.sources.tfevents.files import walk
+from heartbeat.agent.sources.tfevents.run import Run
+from heartbeat.agent.sources.tfevents.source import LogdirSource
 from heartbeat.core.errors import UsageError
 from tests.agent.event_files import append, event, scalar, session, summary
 from tests.agent.watching import Watching
@@ -258,7 +258,7 @@ def test_real_writers(tmp_path, module):
 
 
 def test_reading_imports_no_tensorboard():
-    script = "import sys, heartbeat.agent.sources.tfevents; print(*sys.modules)"
+    script = "import sys, heartbeat.agent.sources.tfevents.source; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"tensorboard", "tensorflow", "torch", "numpy"} & set(loaded.split())
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from heartbeat.agent.sources.notify import NotifySource
-from heartbeat.agent.sources.notify_state import Notified, apply
+from heartbeat.agent.sources.notify.source import NotifySource
+from heartbeat.agent.sources.notify.state import Notified, apply
 from tests.agent.watching import Watching
 from tests.harness import PATIENCE, need
 

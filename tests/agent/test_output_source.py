@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from heartbeat.agent.sources.output import OutputSource
-from heartbeat.agent.sources.output_lines import BACKLOG_BYTES, Lines, compile_pattern
+from heartbeat.agent.sources.output.lines import BACKLOG_BYTES, Lines, compile_pattern
+from heartbeat.agent.sources.output.source import OutputSource
 from heartbeat.core.errors import UsageError
 from tests.agent.watching import Watching
 from tests.harness import PATIENCE, until

@@ -8,12 +8,12 @@ import time
 
 import pytest
 
-from heartbeat.agent import stacks
-from heartbeat.agent.location import locate
-from heartbeat.agent.stacks import StackTaker
-from heartbeat.cli.stacks_folding import fold_stacks, only_threads
+from heartbeat.agent.stacks import py_spy
+from heartbeat.agent.stacks.location import locate
+from heartbeat.agent.stacks.py_spy import StackTaker
+from heartbeat.cli.render.folding import fold_stacks, only_threads
 from heartbeat.core.errors import UsageError
-from heartbeat.core.stacks import Frame, Stacks, Thread
+from heartbeat.core.model.stacks import Frame, Stacks, Thread
 from tests.harness import PATIENCE, until
 
 LIB = "/usr/lib/python3.11"
@@ -36,7 +36,7 @@ def fake_py_spy(lab, monkeypatch, script):
     path = lab.folder / "py-spy"
     path.write_text(f"#!/bin/sh\ncd {lab.folder}\n{script}\n")
     path.chmod(0o755)
-    monkeypatch.setattr(stacks, "_py_spy", lambda: str(path))
+    monkeypatch.setattr(py_spy, "_py_spy", lambda: str(path))
 
 
 def test_the_stuck_thread_of_a_stopped_process(lab, monkeypatch):
@@ -92,7 +92,7 @@ def test_ptrace_denied(lab):
     child.stdout.readline()
     reader = f"""
         import asyncio
-        from heartbeat.agent.stacks import StackTaker
+        from heartbeat.agent.stacks.py_spy import StackTaker
         taken = asyncio.run(StackTaker({PATIENCE}).take("w", "g", {child.pid}))
         print(len(taken.processes), taken.error)
         """
@@ -108,7 +108,7 @@ def test_a_torn_read_is_tried_again_and_a_huge_one_is_cut(lab, monkeypatch):
     fake_py_spy(lab, monkeypatch, "test -e torn && exec cat dump; touch torn; echo 'Error: Bad address' >&2")
     taken = take(lab.spawn("sleep", "600").pid)
     assert taken.location == "b.py:3"
-    assert sum(len(thread.frames) for thread in taken.threads) == stacks.ALL_FRAMES
+    assert sum(len(thread.frames) for thread in taken.threads) == py_spy.ALL_FRAMES
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_python_newer_than_py_spy(lab, monkeypatch, words):
 
 
 def test_py_spy_is_missing(lab, monkeypatch):
-    monkeypatch.setattr(stacks.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(py_spy.shutil, "which", lambda *_, **__: None)
     assert (
         "pip install py-spy"
         in take(lab.spawn(sys.executable, "-c", "input()", stdin=subprocess.PIPE).pid).error
@@ -151,10 +151,10 @@ def test_only_a_few_are_taken_at_once(monkeypatch):
         taker = StackTaker(PATIENCE)
         await asyncio.gather(*(taker.take(str(number), "g", 1) for number in range(20)))
 
-    monkeypatch.setattr(stacks, "_capture", capture)
+    monkeypatch.setattr(py_spy, "_capture", capture)
     asyncio.run(many())
     assert len(counts) == 20
-    assert max(counts) <= stacks.AT_ONCE
+    assert max(counts) <= py_spy.AT_ONCE
 
 
 def thread(pid, *files, name="MainThread"):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from heartbeat.agent.sources import tfevents_records
-from heartbeat.agent.sources.tfevents_messages import decode
-from heartbeat.agent.sources.tfevents_records import RecordReader, checksum
+from heartbeat.agent.sources.tfevents import records as tfevents_records
+from heartbeat.agent.sources.tfevents.messages import decode
+from heartbeat.agent.sources.tfevents.records import RecordReader, checksum
 from tests.agent.event_files import record, summary
 
 PAYLOADS = [b"first", b"second" * 5000, b"third", b"fourth"]

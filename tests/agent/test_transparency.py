@@ -150,13 +150,13 @@ def test_killing_the_sidecar_leaves_the_command_and_nothing_else(lab):
 @pytest.mark.parametrize(
     "fault",
     [
-        "heartbeat.cli.daemon.Daemon.start = fail",
-        "heartbeat.core.ledger.Ledger.update = heartbeat.agent.folders.make_private = full",
+        "heartbeat.daemon.daemon.Daemon.start = fail",
+        "heartbeat.core.progress.table.WorkerTable.update = heartbeat.agent.folders.make_private = full",
     ],
 )
 def test_a_fault_in_monitoring_never_stops_the_command(lab, fault):
     broken = f"""
-        import heartbeat.cli.daemon, heartbeat.core.ledger, heartbeat.agent.folders, heartbeat.cli.main
+        import heartbeat.daemon.daemon, heartbeat.core.progress.table, heartbeat.agent.folders, heartbeat.cli.main
         def fail(*_): raise RuntimeError("injected")
         def full(*_): raise OSError(28, "injected")
         {fault}

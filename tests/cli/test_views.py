@@ -7,14 +7,14 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from heartbeat.cli.events_view import EventLines
-from heartbeat.cli.stacks_view import stacks_lines
-from heartbeat.cli.status_view import status_lines
-from heartbeat.cli.terminal import Terminal
+from heartbeat.cli.render.events import EventLines
+from heartbeat.cli.render.stacks import stacks_lines
+from heartbeat.cli.render.status import status_lines
+from heartbeat.cli.render.terminal import Terminal
 from heartbeat.client.server import Status
-from heartbeat.core.stacks import Frame, Process, Stacks, Thread
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Event, Group, Kind, Worker, trouble_first
+from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Event, Group, Kind, Worker, trouble_first
 
 NOW = 1_800_000_000.0
 SUMMARY = "rank-2 on node0 stuck in data for 12 s at train.py:44; 511 ranks waiting"

@@ -8,7 +8,7 @@ import pytest
 
 import heartbeat
 from heartbeat.client import server
-from heartbeat.core.view import Selection
+from heartbeat.core.model.view import Selection
 from tests.client.jobs import nowhere, sidecar, worker
 from tests.harness import PATIENCE, until
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 from heartbeat.client.merge import Twins, merge_availability, merge_status
 from heartbeat.client.server import Status
-from heartbeat.core.incident import Availability
-from heartbeat.core.states import State
-from heartbeat.core.view import Event, Group, Kind, Worker
+from heartbeat.core.model.incident import Availability
+from heartbeat.core.model.states import State
+from heartbeat.core.model.view import Event, Group, Kind, Worker
 
 
 def worker(name, state="healthy", host="n1", **more):

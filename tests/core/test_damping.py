@@ -1,6 +1,6 @@
-from heartbeat.core.damping import Damper
-from heartbeat.core.states import Flag, State
-from heartbeat.core.verdict import Verdict
+from heartbeat.core.fleet.flapping import Damper
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.verdict import Verdict
 
 WELL, STALLED = Verdict(State.HEALTHY), Verdict(State.STALLED)
 

@@ -1,7 +1,7 @@
 import random
 
-from heartbeat.core.detector import Detector
-from heartbeat.core.pauses import Pauses
+from heartbeat.core.fleet.detector import Detector
+from heartbeat.core.progress.pauses import Pauses
 
 
 def fed(round_trips):

@@ -4,11 +4,11 @@ import math
 
 from msgspec.structs import replace
 
-from heartbeat.core.diagnosis import Diagnoser
-from heartbeat.core.observation import Nonfinite, Position
-from heartbeat.core.report import Report
-from heartbeat.core.states import State
-from heartbeat.core.verdict import Member
+from heartbeat.core.diagnosis.group import Diagnoser
+from heartbeat.core.model.observation import Nonfinite, Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import State
+from heartbeat.core.model.verdict import Member
 
 
 def member(name, state, **more):

@@ -4,8 +4,7 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from heartbeat.core.judge import Judge, JudgeSettings, Plateau
-from heartbeat.core.observation import (
+from heartbeat.core.model.observation import (
     Activity,
     Checkpoint,
     Ending,
@@ -15,7 +14,8 @@ from heartbeat.core.observation import (
     Position,
     Role,
 )
-from heartbeat.core.pauses import Pauses
+from heartbeat.core.progress.judge import Judge, JudgeSettings, Plateau
+from heartbeat.core.progress.pauses import Pauses
 
 TICK = 0.25
 

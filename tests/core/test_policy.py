@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heartbeat.core.policy import LINGER, SETTLE, TOGETHER, Memory, Policy, Verb
-from heartbeat.core.rules import ActionSettings
-from heartbeat.core.safeguards import Trouble
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Group, Worker
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Group, Worker
+from heartbeat.core.policy.engine import LINGER, SETTLE, TOGETHER, Policy, PolicyState, Verb
+from heartbeat.core.policy.rules import ActionSettings
+from heartbeat.core.policy.safeguards import Trouble
 
 HOOK = {"webhook": {"url": "http://127.0.0.1:1/hook"}}
 
@@ -45,7 +45,7 @@ class Clock:
 
     def restart(self):
         stored = msgspec.json.encode(self.policy.memory())
-        self.policy = Policy(self.policy.settings, self.now, msgspec.json.decode(stored, type=Memory))
+        self.policy = Policy(self.policy.settings, self.now, msgspec.json.decode(stored, type=PolicyState))
 
 
 def verbs(decisions):

@@ -1,4 +1,4 @@
-"""The roster and the board, on simulated time."""
+"""The membership and the board, on simulated time."""
 
 import pytest
 from hypothesis import given, settings
@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from heartbeat.core import limits
-from heartbeat.core.board import Board
-from heartbeat.core.entries import Sample
-from heartbeat.core.observation import Position
-from heartbeat.core.report import Report
-from heartbeat.core.roster import Roster
-from heartbeat.core.states import Flag, State, may_move
-from heartbeat.core.target import Target
-from heartbeat.core.verdict import Outage
-from heartbeat.core.view import Kind
+from heartbeat.core.fleet.entries import Sample
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.model.observation import Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import Flag, State, may_move
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.verdict import Outage
+from heartbeat.core.model.view import Kind
 
 RETENTION = 100
 
@@ -44,27 +44,27 @@ def rank(number, state="healthy", marks=10, world=4, quiet=12.0):
 class World:
     def __init__(self, whole_fleet=True):
         self.board = Board(whole_fleet=whole_fleet)
-        self.roster = Roster(self.board, lambda group: RETENTION)
+        self.membership = Membership(self.board, lambda group: RETENTION)
         self.now = 1000.0
         self.revision = 0
 
     def link(self, agent):
-        return self.roster.links.get(agent) or self.roster.watch(Target(agent, agent))
+        return self.membership.links.get(agent) or self.membership.watch(Target(agent, agent))
 
     def hear(self, agent, *reports, boot=1, closing=False):
         self.revision += 1
         self.now += 0.001
         sample = Sample(self.now, {each.incarnation: each for each in reports})
-        self.roster.heard(self.link(agent), f"{agent}/{boot}", self.revision, sample, closing=closing)
+        self.membership.heard(self.link(agent), f"{agent}/{boot}", self.revision, sample, closing=closing)
         self.board.settle(self.now)
 
     def miss(self, agent, state="unreachable"):
-        self.roster.missed(self.link(agent), Outage(State(state), "refused", self.now), self.now)
+        self.membership.missed(self.link(agent), Outage(State(state), "refused", self.now), self.now)
         self.board.settle(self.now)
 
     def wait(self, seconds):
         self.now += seconds
-        self.roster.expire(self.now)
+        self.membership.expire(self.now)
         self.board.settle(self.now)
         for crew in self.board.due(self.now):
             self.board.diagnose(crew, self.now)
@@ -84,7 +84,7 @@ def world():
 def test_a_reply_with_only_new_counters_is_not_read(world):
     world.hear("a:1", report())
     unread = Sample(world.now + 1, None, lambda _: pytest.fail("the reply was read"))
-    assert not world.roster.heard(world.link("a:1"), "a:1/1", world.revision, unread)
+    assert not world.membership.heard(world.link("a:1"), "a:1/1", world.revision, unread)
     world.wait(1)
     assert world.link("a:1").sample is unread
 
@@ -111,7 +111,7 @@ def test_a_job_that_ended_does_not_turn_unreachable(world):
     world.miss("a:1")
     assert world.states() == {"good": "finished", "bad": "crashed"}
     world.wait(RETENTION)
-    world.roster.missed(world.link("a:1"), Outage(State.UNREACHABLE, "timed out", world.now), world.now)
+    world.membership.missed(world.link("a:1"), Outage(State.UNREACHABLE, "timed out", world.now), world.now)
     world.wait(1)
     assert world.states() == {}
     assert world.board.groups == {}
@@ -147,12 +147,12 @@ def test_the_later_of_two_live_namesakes_keeps_its_suffix(world):
 
 def test_one_agent_under_two_addresses_is_listed_once(world):
     for address in ("a:1", "alias:1"):
-        world.roster.heard(world.link(address), "same", 1, Sample(world.now, {"w.1": report()}))
+        world.membership.heard(world.link(address), "same", 1, Sample(world.now, {"w.1": report()}))
     world.wait(1)
     assert world.states() == {"w": "healthy"}
     assert world.link("alias:1").is_twin
     world.miss("a:1")
-    world.roster.heard(world.link("alias:1"), "same", 1, Sample(world.now, {"w.1": report()}))
+    world.membership.heard(world.link("alias:1"), "same", 1, Sample(world.now, {"w.1": report()}))
     world.wait(1)
     assert world.states() == {"w": "healthy"}
     assert world.board.rows["default", "w"].restarts == 0
@@ -184,17 +184,17 @@ def test_scaling_down_is_not_failing(world):
     world.hear("a:1", report("well"), report("done", "finished"), report("stuck", "stalled"))
     world.miss("never:1")
     for agent in ("a:1", "never:1"):
-        world.roster.unwatch(world.link(agent), world.now)
+        world.membership.unwatch(world.link(agent), world.now)
     world.wait(RETENTION - 1)
     assert world.states() == {"stuck": "stalled"}
     world.wait(2)
-    assert (world.states(), world.roster.links) == ({}, {})
+    assert (world.states(), world.membership.links) == ({}, {})
     assert world.events(Kind.GROUP)[-1].state is None
 
 
 def test_a_hold_suspends_the_verdict_and_expires(world):
     world.hear("a:1", report(state="frozen"))
-    world.roster.hold([world.board.find("default", "w")], world.now + 60)
+    world.membership.hold([world.board.find("default", "w")], world.now + 60)
     world.wait(59)
     assert world.states() == {"w": "healthy"}
     assert world.board.rows["default", "w"].verdict.flags == (Flag.HELD,)
@@ -208,7 +208,7 @@ def test_many_agents_lost_at_once_are_one_event(world):
         world.hear(agent, report(agent))
     for agent in agents[:6]:
         world.miss(agent)
-    assert world.roster.mass_loss.summary == "6 of 10 agents were lost at once: n[0-5]"
+    assert world.membership.mass_loss.summary == "6 of 10 agents were lost at once: n[0-5]"
     for agent in agents[:6]:
         world.hear(agent, report(agent))
     assert [event.state for event in world.events(Kind.FLEET)] == ["unreachable", "healthy"]
@@ -279,12 +279,12 @@ def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
 
 
 def restarted(world):
-    """A new monitor with the old one's roster."""
+    """A new monitor with the old one's membership."""
     fresh = World()
     fresh.now = world.now + 5
     for row in world.board.rows.values():
         link = fresh.link(row.link.target.key)
-        fresh.roster.restore(link, replace(row, link=link), fresh.now)
+        fresh.membership.restore(link, replace(row, link=link), fresh.now)
     fresh.wait(0.1)
     return fresh
 
@@ -314,13 +314,13 @@ def test_a_fleet_event_outlasts_a_restart_of_the_monitor_but_not_an_hour(world):
     world = restarted(world)
     for agent in agents[:5]:
         world.miss(agent)
-    assert world.roster.mass_loss.summary.startswith("5 of 6")
-    world.roster.hold([world.board.find("default", "n0:1")], world.now + 60)
+    assert world.membership.mass_loss.summary.startswith("5 of 6")
+    world.membership.hold([world.board.find("default", "n0:1")], world.now + 60)
     world.wait(1)
     assert world.states()["n0:1"] == "healthy"
     world.wait(3600)
     world.miss("n0:1")
-    assert not world.roster.mass_loss.summary
+    assert not world.membership.mass_loss.summary
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -334,14 +334,14 @@ def test_a_namesake_on_another_agent_hides_no_crash(world, order):
 
 def test_a_hold_that_is_released_at_the_agent_ends_here_too(world):
     world.hear("a:1", report(state="frozen", flags=(Flag.HELD,)))
-    world.roster.hold([world.board.find("default", "w")], world.now + 3600)
+    world.membership.hold([world.board.find("default", "w")], world.now + 3600)
     world.hear("a:1", report(state="frozen"))
     assert world.states() == {"w": "frozen"}
 
 
 def test_a_removed_target_keeps_no_worker_that_was_only_held(world):
     world.hear("a:1", report(state="stalled", flags=(Flag.HELD,)))
-    world.roster.unwatch(world.link("a:1"), world.now)
+    world.membership.unwatch(world.link("a:1"), world.now)
     assert world.states() == {}
 
 
@@ -363,7 +363,7 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
     for serial, (what, *details) in enumerate(steps):
         agent = details[0]
         if what in ("state", "miss") and not world.link(agent).watched:
-            world.roster.watch(Target(agent, agent))
+            world.membership.watch(Target(agent, agent))
         if what == "state":
             own, name = hosts.setdefault(agent, {}), f"w{details[1]}"
             lives = name in own and own[name].state not in ("crashed", "finished")
@@ -377,7 +377,7 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
         elif what == "miss":
             world.miss(*details)
         elif what == "drop":
-            world.roster.unwatch(world.link(agent), world.now)
+            world.membership.unwatch(world.link(agent), world.now)
         world.wait(details[0] if what == "wait" else 0.01)
 
         rows = world.board.rows
@@ -385,5 +385,5 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
         assert all(may_move(shown[key], state) for key, state in now.items() if key in shown)
         assert lockstep or State.WAITING not in now.values()
         assert sum(sum(group.counts.values()) for group in world.board.groups.values()) == len(rows)
-        assert sum(len(link.entries) for link in world.roster.links.values()) == len(rows)
+        assert sum(len(link.entries) for link in world.membership.links.values()) == len(rows)
         shown = now

@@ -2,8 +2,8 @@
 
 One directive a line, with times in seconds:
 
-    job ranks=4 style=attach ...      fields of benchmarks.simulated_job.Job
-    cluster hosts=2 ...               fields of benchmarks.simulated_cluster.Cluster, or of JudgeSettings
+    job ranks=4 style=attach ...      fields of benchmarks.accuracy.simulated_job.Job
+    cluster hosts=2 ...               fields of benchmarks.accuracy.simulated_cluster.Cluster, or of JudgeSettings
     fault hang rank=2 at=10 ...       fields of Fault
     silent 1 10 inf                   the agent of host 1 does not run from 10 on
     hold rank-2 10 40
@@ -22,9 +22,9 @@ from random import Random
 
 import pytest
 
-from benchmarks.simulated_cluster import Cluster, watch
-from benchmarks.simulated_job import Fault, Job, run_job
-from heartbeat.core.judge import JudgeSettings
+from benchmarks.accuracy.simulated_cluster import Cluster, watch
+from benchmarks.accuracy.simulated_job import Fault, Job, run_job
+from heartbeat.core.progress.judge import JudgeSettings
 
 SCENARIOS = sorted((Path(__file__).parents[1] / "scenarios").glob("*.txt"))
 WORDS = {"yes": True, "no": False, "none": None}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from heartbeat.core.states import ENDED, FAILING, TABLE, UP, Flag, State
+from heartbeat.core.model.states import ENDED, FAILING, TABLE, UP, Flag, State
 
 
 def table():

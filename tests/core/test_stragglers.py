@@ -1,10 +1,10 @@
 from msgspec.structs import replace
 
-from heartbeat.core.observation import Position
-from heartbeat.core.report import Report
-from heartbeat.core.states import State
-from heartbeat.core.stragglers import Stragglers
-from heartbeat.core.verdict import Member
+from heartbeat.core.diagnosis.stragglers import Stragglers
+from heartbeat.core.model.observation import Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import State
+from heartbeat.core.model.verdict import Member
 
 
 def member(name, **more):

@@ -3,15 +3,15 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulated_cluster import Cluster, watch
-from benchmarks.simulated_job import SHARES, STYLES, Fault, Job, run_job
-from heartbeat.core.damping import Damper
-from heartbeat.core.diagnosis import Diagnoser
-from heartbeat.core.judge import Judge, JudgeSettings
-from heartbeat.core.observation import Activity, Ending, Observation, Position, Role
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.states import FAILING, State, may_move
-from heartbeat.core.verdict import Member, Outage, Verdict
+from benchmarks.accuracy.simulated_cluster import Cluster, watch
+from benchmarks.accuracy.simulated_job import SHARES, STYLES, Fault, Job, run_job
+from heartbeat.core.diagnosis.group import Diagnoser
+from heartbeat.core.fleet.flapping import Damper
+from heartbeat.core.model.observation import Activity, Ending, Observation, Position, Role
+from heartbeat.core.model.states import FAILING, State, may_move
+from heartbeat.core.model.verdict import Member, Outage, Verdict
+from heartbeat.core.progress.judge import Judge, JudgeSettings
+from heartbeat.core.progress.pauses import Pauses
 
 
 def any_observation(random, name, incarnation, now):

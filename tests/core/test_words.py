@@ -1,7 +1,7 @@
 import pytest
 
-from heartbeat.core.durations import parse_duration, spell
 from heartbeat.core.errors import UsageError
+from heartbeat.core.parsing.durations import parse_duration, spell
 from heartbeat.core.text import fold, natural, printable
 
 

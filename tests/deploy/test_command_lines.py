@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from heartbeat.cli.main import COMMANDS, build
-from heartbeat.monitor.config import load_config
+from heartbeat.monitor.config.settings import load_config
 from tests.harness import ROOT, until
 
 DEPLOY = ROOT / "deploy"

@@ -3,13 +3,13 @@ import re
 
 import pytest
 
-from heartbeat.cli.fleet_monitor import AT_START_ONLY
-from heartbeat.cli.monitor import monitor
+from heartbeat.cli.commands.monitor import monitor
 from heartbeat.core.errors import UsageError
-from heartbeat.core.tuning import Tuning
-from heartbeat.monitor.config import Config, GroupConfig, load_config
+from heartbeat.core.model.tuning import Tuning
+from heartbeat.daemon.fleet_monitor import AT_START_ONLY
+from heartbeat.monitor.config.settings import Config, GroupConfig, load_config
+from heartbeat.monitor.config.typed import fields_of
 from heartbeat.monitor.discovery.formats import is_target_list, parse_list
-from heartbeat.monitor.documents.typed import fields_of
 from tests.harness import ROOT
 
 

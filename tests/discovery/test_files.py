@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from heartbeat.core.errors import UsageError
-from heartbeat.monitor.config import load_config
-from heartbeat.monitor.discovery.file import FileSource, read_targets
+from heartbeat.monitor.config.settings import load_config
+from heartbeat.monitor.config.text import DOCUMENT_BYTES
+from heartbeat.monitor.discovery.file import TargetFile, read_targets
 from heartbeat.monitor.discovery.formats import is_target_list, parse_list
-from heartbeat.monitor.documents.text import DOCUMENT_BYTES
 
 SAMPLES = Path(__file__).with_name("samples")
 SAVED = {
@@ -116,7 +116,7 @@ class Follower:
 
     def __init__(self, path, text):
         self.path, self.now, self.names, self.problem = path, 0.0, None, ""
-        self.source = FileSource(path, clock=lambda: self.now)
+        self.source = TargetFile(path, clock=lambda: self.now)
         self.write(text, 0.5)
 
     def write(self, text, seconds):

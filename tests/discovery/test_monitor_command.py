@@ -4,8 +4,8 @@ import json
 import signal
 import socket
 
-from heartbeat.core.shards import Shard
-from heartbeat.core.target_syntax import parse_targets
+from heartbeat.core.parsing.shards import Shard
+from heartbeat.core.parsing.targets import parse_targets
 from tests.harness import free_port, until
 
 PATIENT = ("--timeout", "20s")

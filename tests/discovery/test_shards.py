@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.shards import Shard, parse_shard
-from heartbeat.core.target_syntax import parse_targets
+from heartbeat.core.parsing.shards import Shard, parse_shard
+from heartbeat.core.parsing.targets import parse_targets
 
 FLEET = parse_targets("node[1-2000]")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
+from heartbeat.core.model.target import Target
 from heartbeat.monitor.discovery.spec import SourceSpec
 
 

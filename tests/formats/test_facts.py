@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from heartbeat.agent import memory as agents
-from heartbeat.core.board import Board
-from heartbeat.core.judge import JudgeSettings
-from heartbeat.core.ledger import Ledger
-from heartbeat.core.roster import Roster
-from heartbeat.core.target import Target
-from heartbeat.monitor import memory as monitors
+from heartbeat.agent import saved_workers as agents
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.model.target import Target
+from heartbeat.core.progress.judge import JudgeSettings
+from heartbeat.core.progress.table import WorkerTable
+from heartbeat.monitor import saved_fleet as monitors
 from heartbeat.monitor.history import History
 
 
@@ -25,11 +25,11 @@ def history():
     return history
 
 
-def test_a_monitor_gets_its_roster_and_holds_back(history):
-    roster = Roster(Board(whole_fleet=True), lambda group: math.inf)
+def test_a_monitor_gets_its_membership_and_holds_back(history):
+    membership = Membership(Board(whole_fleet=True), lambda group: math.inf)
     now = 2e9  # With no epoch, the board's times are Unix times.
-    monitors.Memory(history, roster, now).restore(roster.watch(Target("a", "127.0.0.1:27411")), now)
-    dead, kept = roster.board.find("pool", "dead"), roster.board.find("pool", "kept")
+    monitors.Memory(history, membership, now).restore(membership.watch(Target("a", "127.0.0.1:27411")), now)
+    dead, kept = membership.board.find("pool", "dead"), membership.board.find("pool", "kept")
     assert (dead.row.verdict.state, dead.report.reason, dead.restarts) == (
         "crashed",
         "ValueError: bad shape",
@@ -43,9 +43,9 @@ def test_a_monitor_gets_its_roster_and_holds_back(history):
 
 
 def test_an_agent_gets_its_endings_holds_and_learned_gaps_back(history):
-    ledger = Ledger(JudgeSettings(), math.inf)
-    agents.Memory(history, ledger, "sample", list_ended=True).restore(time.monotonic())
-    dead, kept = ledger.entries["pool", "dead"], ledger.entries["pool", "kept"]
+    table = WorkerTable(JudgeSettings(), math.inf)
+    agents.Memory(history, table, "sample", list_ended=True).restore(time.monotonic())
+    dead, kept = table.entries["pool", "dead"], table.entries["pool", "kept"]
     assert (dead.report.state, dead.restarts) == ("crashed", 1)
     assert math.isfinite(kept.held_until)
     assert kept.judge.learned()["gaps"]["save"][0][0] == 2.7

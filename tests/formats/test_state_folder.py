@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from heartbeat.core.policy import Memory
-from heartbeat.core.stacks import Frame
+from heartbeat.core.model.stacks import Frame
+from heartbeat.core.policy.engine import PolicyState
 from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
 from heartbeat.monitor.history.archive import Archive
@@ -36,7 +36,7 @@ def test_the_version_1_store_opens(lab):
         ("rank-0", True, 0),
         ("rank-1", True, 1),
     ]
-    actions = msgspec.convert(history.recall("actions"), Memory)
+    actions = msgspec.convert(history.recall("actions"), PolicyState)
     assert (len(actions.spent), actions.fired["page"]["train"].workers) == (1, {"rank-1": 0})
 
 

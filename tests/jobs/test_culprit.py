@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from heartbeat.core.states import FAILING
+from heartbeat.core.model.states import FAILING
 from tests.harness import HEARTBEAT, free_port, until
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("faulty_ddp.py")
 PATIENCE = 150

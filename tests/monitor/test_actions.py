@@ -15,10 +15,10 @@ import pytest
 from grpc_health.v1 import health, health_pb2_grpc
 
 import heartbeat
-from heartbeat.core.policy import Decision, Fired, Verb
-from heartbeat.core.rules import Rule
-from heartbeat.core.states import State
-from heartbeat.core.view import Group
+from heartbeat.core.model.states import State
+from heartbeat.core.model.view import Group
+from heartbeat.core.policy.engine import Decision, Fired, Verb
+from heartbeat.core.policy.rules import Rule
 from heartbeat.monitor.actions import alertmanager, delivery, webhook
 from heartbeat.monitor.actions.command import run_command
 from tests.harness import PATIENCE, fetch, free_port, need, until

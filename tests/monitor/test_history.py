@@ -11,8 +11,8 @@ import pytest
 
 from heartbeat.core.errors import UnavailableError
 from heartbeat.core.limits import SUBSCRIBERS
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Event, Kind, Selection
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Event, Kind, Selection
 from heartbeat.monitor import events as events_module
 from heartbeat.monitor.events import EventLog, TooManySubscribers
 from heartbeat.monitor.history import History, database, writes

@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from heartbeat.core.errors import NotFoundError, UsageError
-from heartbeat.core.incident import Incident
-from heartbeat.core.report import Report
-from heartbeat.core.stacks import Frame, Stacks, Thread
-from heartbeat.core.states import State
-from heartbeat.monitor import incidents
-from heartbeat.monitor.history import History, archive, evidence
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.stacks import Frame, Stacks, Thread
+from heartbeat.core.model.states import State
+from heartbeat.monitor.history import History, archive
 from heartbeat.monitor.history.archive import Archive, new_id
+from heartbeat.monitor.incidents import evidence
+from heartbeat.monitor.incidents import tracker as incidents
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.rpc.credentials import Access
 

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from heartbeat.core.board import Board
-from heartbeat.core.pauses import Pauses
-from heartbeat.core.roster import Roster
-from heartbeat.core.target import Target
-from heartbeat.core.tuning import Tuning
-from heartbeat.monitor.session import Session, Shared
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.tuning import Tuning
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.monitor.links.session import Session, Shared
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.credentials import Access
 from heartbeat.v1 import heartbeat_pb2 as pb
@@ -42,12 +42,12 @@ def test_a_turn_after_leaving_changes_no_lease(monkeypatch, releases):
                 take(reply.SerializeToString())
                 request = await turn
 
-    monkeypatch.setattr("heartbeat.monitor.session.Connection", Agent)
+    monkeypatch.setattr("heartbeat.monitor.links.session.Connection", Agent)
 
     async def scenario():
-        roster = Roster(Board(whole_fleet=True), lambda group: 60)
+        membership = Membership(Board(whole_fleet=True), lambda group: 60)
         shared = Shared(
-            roster=roster,
+            membership=membership,
             changed=lambda: None,
             access=Access(),
             coordinator="c",
@@ -55,7 +55,7 @@ def test_a_turn_after_leaving_changes_no_lease(monkeypatch, releases):
             pauses=Pauses(time.monotonic(), 1),
             hooks=None,
         )
-        session = Session(roster.watch(Target("a:1", "a:1")), Tuning(shutdown_timeout=60), shared)
+        session = Session(membership.watch(Target("a:1", "a:1")), Tuning(shutdown_timeout=60), shared)
         session.connect()
         while ARM not in modes:
             await asyncio.sleep(0)

@@ -8,11 +8,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health, health_pb2_grpc
 
-from heartbeat.core.board import Board
-from heartbeat.core.roster import Roster
-from heartbeat.core.target import Target
-from heartbeat.core.tuning import Tuning
-from heartbeat.monitor import knock, session
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.model.target import Target
+from heartbeat.core.model.tuning import Tuning
+from heartbeat.monitor.links import port_check, session
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.credentials import Access
 from tests.harness import PATIENCE, free_port, until
@@ -45,9 +45,9 @@ def test_a_knock_passes_over_a_silent_address_and_resolves_the_name_again(monkey
                 (socket.AF_INET, place) for place in (answers.pop(0) if answers else [moved.getsockname()])
             ]
 
-        monkeypatch.setattr(knock, "_places", places)
-        monkeypatch.setattr(knock, "_KNOCK_TIMEOUTS", 0.2)
-        assert not asyncio.run(asyncio.wait_for(knock.still_refuses("host:1", 1.0), PATIENCE))
+        monkeypatch.setattr(port_check, "_places", places)
+        monkeypatch.setattr(port_check, "_CONNECT_TIMEOUTS", 0.2)
+        assert not asyncio.run(asyncio.wait_for(port_check.still_refuses("host:1", 1.0), PATIENCE))
         assert not answers
 
 
@@ -75,9 +75,9 @@ def test_a_patient_session_starts_afresh_once_the_path_is_back(monkeypatch, knoc
         )
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
-        roster = Roster(Board(whole_fleet=True), lambda group: 100)
+        membership = Membership(Board(whole_fleet=True), lambda group: 100)
         shared = session.Shared(
-            roster=roster,
+            membership=membership,
             changed=lambda: None,
             access=Access(token="t"),
             coordinator="test",
@@ -85,7 +85,7 @@ def test_a_patient_session_starts_afresh_once_the_path_is_back(monkeypatch, knoc
             pauses=clock,
             hooks=None,
         )
-        watched = session.Session(roster.watch(Target(address, address)), Tuning(), shared)
+        watched = session.Session(membership.watch(Target(address, address)), Tuning(), shared)
         watched.connect()
         task = watched.task
         try:

@@ -10,11 +10,11 @@ from heartbeat.cli.main import build
 from heartbeat.client.client import Outcome
 from heartbeat.client.probe import PingResult
 from heartbeat.client.server import Status
-from heartbeat.core.incident import Availability, Incident
-from heartbeat.core.stacks import Frame, Process, Stacks, Thread
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Event, Group, Kind, Worker, as_json
-from heartbeat.monitor.config import Config
+from heartbeat.core.model.incident import Availability, Incident
+from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Event, Group, Kind, Worker, as_json
+from heartbeat.monitor.config.settings import Config
 from tests.harness import ROOT
 
 LISTED = ROOT / "tests/formats/surface.txt"

@@ -23,7 +23,7 @@ for path in sorted(home.rglob("*.py")):
 LIKE_MACOS = """
 import asyncio, ctypes, fcntl, os, select, signal, socket, sys, sysconfig, urllib.request, uuid
 import aiohttp.web, dns.resolver, grpc, psutil, uvloop
-import heartbeat.worker.folder
+import heartbeat.worker.record.folder
 
 sysconfig.get_config_vars()
 sys.platform = "darwin"
@@ -94,7 +94,7 @@ def test_our_protos_share_a_process_with_tensorboards(lab, ours_first):
     need_module("tensorboardX")
     theirs = "import tensorboardX.proto.event_pb2\nfrom tensorboard.compat.proto.event_pb2 import Event\n"
     use = """
-from heartbeat.agent.sources.tfevents_messages import decode
+from heartbeat.agent.sources.tfevents.messages import decode
 event = Event(step=3, summary={"value": [{"tag": "loss", "simple_value": 0.5}]})
 print(decode(event.SerializeToString()).scalars)
 """

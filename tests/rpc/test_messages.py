@@ -6,13 +6,13 @@ import msgspec
 import pytest
 
 from heartbeat.core import limits
-from heartbeat.core.incident import Availability, Incident
-from heartbeat.core.observation import Nonfinite, Position
-from heartbeat.core.report import Report
-from heartbeat.core.stacks import Frame, Process, Stacks, Thread
-from heartbeat.core.states import Flag, State
-from heartbeat.core.verdict import GroupAdvice, Verdict
-from heartbeat.core.view import Event, Group, Kind, Selection, Worker
+from heartbeat.core.model.incident import Availability, Incident
+from heartbeat.core.model.observation import Nonfinite, Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.verdict import GroupAdvice, Verdict
+from heartbeat.core.model.view import Event, Group, Kind, Selection, Worker
 from heartbeat.rpc.codec import decode, encode
 from heartbeat.rpc.reports import read_report, read_reports
 from heartbeat.v1 import heartbeat_pb2, monitor_pb2, report_pb2

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from heartbeat.core.entries import Sample
-from heartbeat.core.observation import Position
-from heartbeat.core.report import Report
-from heartbeat.core.stacks import Frame, Stacks, Thread
-from heartbeat.core.states import State
+from heartbeat.core.fleet.entries import Sample
+from heartbeat.core.model.observation import Position
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.stacks import Frame, Stacks, Thread
+from heartbeat.core.model.states import State
 from heartbeat.monitor.history import History
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.web.server import WebServer
@@ -99,7 +99,7 @@ class Site:
                     self._agents[host] = self.monitor.attach(f"{host}:7411", host, Agent())
                 # Not LocalAgent.report: a monitor takes all agents of its own process for one.
                 sample = Sample(time.monotonic(), {report.incarnation: report for report in reports})
-                self.monitor._roster.heard(self._agents[host]._link, host, next(self._revisions), sample)
+                self.monitor._membership.heard(self._agents[host]._link, host, next(self._revisions), sample)
                 self.monitor._settle()
                 await asyncio.sleep(0)
             await self.monitor.events.flush()

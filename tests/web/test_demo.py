@@ -8,11 +8,12 @@ import subprocess
 import psutil
 import pytest
 
-from heartbeat.cli.drill import director, stage
-from heartbeat.cli.drill.faults import FAULTS
+from heartbeat.cli.demo import fleet as stage
+from heartbeat.cli.demo import playback
+from heartbeat.cli.demo.faults import FAULTS
 from heartbeat.client.server import Status
-from heartbeat.core.states import State
-from heartbeat.core.view import Group, Worker
+from heartbeat.core.model.states import State
+from heartbeat.core.model.view import Group, Worker
 from tests.harness import HEARTBEAT, fetch, free_port, until
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
@@ -105,9 +106,9 @@ def test_a_verdict_on_the_wrong_rank_is_a_failure(monkeypatch):
             return blaming("rank-1")
 
     assert FAULTS["stop"].seen(blaming("rank-0"))
-    monkeypatch.setattr(director, "PATIENCE", 0)
-    with pytest.raises(director.Failure, match="rank-0 gets SIGSTOP; saw train: rank-1 is frozen"):
-        director.Director(Quiet(), Quiet(), 0).play("stop", FAULTS["stop"])
+    monkeypatch.setattr(playback, "PATIENCE", 0)
+    with pytest.raises(playback.Failure, match="rank-0 gets SIGSTOP; saw train: rank-1 is frozen"):
+        playback.Director(Quiet(), Quiet(), 0).play("stop", FAULTS["stop"])
 
 
 def test_a_taken_default_gives_way(monkeypatch):
@@ -136,7 +137,7 @@ def test_bad_input_starts_nothing(lab, scratch):
 def test_a_clean_up_that_hangs_is_cut_short(lab):
     stuck = """
         import signal, threading
-        from heartbeat.cli import demo
+        from heartbeat.cli.commands import demo
 
         demo._LONGEST_CLEAN_UP = 1
         try:

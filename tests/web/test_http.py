@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heartbeat.core.states import Flag
-from heartbeat.core.view import as_json, trouble_first
+from heartbeat.core.model.states import Flag
+from heartbeat.core.model.view import as_json, trouble_first
 from heartbeat.monitor.web import bodies, server
 from tests.harness import until
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from heartbeat.core.states import FAILING, Flag, State
-from heartbeat.core.view import Group, Worker
-from heartbeat.monitor.series import CULPRITS_NAMED, Series
+from heartbeat.core.model.states import FAILING, Flag, State
+from heartbeat.core.model.view import Group, Worker
+from heartbeat.monitor.api.series import CULPRITS_NAMED, Series
 from tests.harness import ROOT, need, until
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from heartbeat.core.states import Flag, State
+from heartbeat.core.model.states import Flag, State
 from tests.harness import PATIENCE, need, need_module
 
 FLAGS = (

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from heartbeat.agent.sources.record import RecordSource
+from heartbeat.agent.sources.record.source import RecordSource
 from tests.harness import until
 
 _PUPPET = """

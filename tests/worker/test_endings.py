@@ -125,7 +125,7 @@ def test_an_agent_that_cannot_see_the_pid_goes_by_the_lock(stage):
     worker = stage.puppet("heartbeat.beat()")
     reader = f"""
         from pathlib import Path
-        from heartbeat.agent.sources.record import RecordSource
+        from heartbeat.agent.sources.record.source import RecordSource
         source = RecordSource(Path({str(stage.folder)!r}))
         look = lambda: source.poll(time.monotonic())[0]
         print(look().pid, look().ending)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from heartbeat.core.observation import Role
+from heartbeat.core.model.observation import Role
 from heartbeat.worker import identity
 from tests.harness import until
 

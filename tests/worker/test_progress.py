@@ -1,6 +1,6 @@
 import math
 
-from heartbeat.worker import layout
+from heartbeat.worker.record import layout
 from tests.harness import need_module, until
 
 

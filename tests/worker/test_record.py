@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from heartbeat.agent.sources.record import RecordSource
+from heartbeat.agent.sources.record.source import RecordSource
 from heartbeat.system.paths import runtime_dir
-from heartbeat.worker import layout
+from heartbeat.worker.record import layout
 from tests.harness import ROOT, until
 
 SAMPLE = ROOT / "tests/formats/record-v1.hb"
@@ -163,7 +163,7 @@ def test_a_full_disk_kills_nobody(stage):
 def test_reporting_begins_once_there_are_descriptors_again(stage):
     worker = stage.puppet("""
         import resource
-        heartbeat.worker.record._RETRY_SECONDS = 0.01
+        heartbeat.worker.record.writer._RETRY_SECONDS = 0.01
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     """)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from heartbeat.core.observation import Observation
+from heartbeat.core.model.observation import Observation
 
 
 class Source(ABC):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from heartbeat.agent.process_state import ending_of, is_stopped
 from heartbeat.agent.sources.base import Source
-from heartbeat.core.observation import Observation, Role
+from heartbeat.core.model.observation import Observation, Role
 
 
 class CommandSource(Source):

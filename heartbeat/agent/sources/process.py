@@ -12,7 +12,7 @@ import psutil
 from heartbeat.agent import process_state
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.errors import UsageError
-from heartbeat.core.observation import Ending, Observation
+from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.worker.identity import default_name
 
 _LARGEST_PID = 2**31 - 1

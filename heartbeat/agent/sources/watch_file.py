@@ -14,10 +14,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from heartbeat.agent.sources.base import Source
-from heartbeat.core.durations import spell
 from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import NAME_LENGTH
-from heartbeat.core.observation import Observation, Position
+from heartbeat.core.model.observation import Observation, Position
+from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import printable, quote
 from heartbeat.system.logs import Repeats
 

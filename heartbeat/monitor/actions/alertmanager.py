@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from heartbeat.core.policy import Decision, Fired, Verb
-from heartbeat.core.rules import Rule
+from heartbeat.core.model.view import timestamp
+from heartbeat.core.policy.engine import Decision, Fired, Verb
+from heartbeat.core.policy.rules import Rule
 from heartbeat.core.text import fold
-from heartbeat.core.view import timestamp
 from heartbeat.monitor.actions import delivery
 
 RESEND = 30.0

@@ -7,7 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from heartbeat.core.durations import spell
+from heartbeat.core.parsing.durations import spell
 
 TIMEOUT = 60.0
 _POLL = 0.05

@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from heartbeat.core.rules import Endpoint, Rule, seconds
+from heartbeat.core.policy.rules import Endpoint, Rule, seconds
 
 TIMEOUT = 10.0
 LONGEST_PAUSE = 60.0

@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import Any
 
-from heartbeat.core.policy import Decision, Verb
-from heartbeat.core.view import timestamp
+from heartbeat.core.model.view import timestamp
+from heartbeat.core.policy.engine import Decision, Verb
 
 LISTED = 100
 _VARIABLE_BYTES = 100_000  # Linux refuses a variable of 128 KiB.

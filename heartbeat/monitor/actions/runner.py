@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from heartbeat.core.limits import REASON_LENGTH
-from heartbeat.core.policy import Decision, Memory, Policy, Verb
-from heartbeat.core.rules import ActionSettings, Rule, seconds
+from heartbeat.core.policy.engine import Decision, Policy, PolicyState, Verb
+from heartbeat.core.policy.rules import ActionSettings, Rule, seconds
 from heartbeat.core.text import fold, printable
 from heartbeat.monitor.actions import command
 from heartbeat.monitor.actions.alertmanager import AlertSender
@@ -103,9 +103,9 @@ class Actions:
             sender.show({} if dry_run else self._policy.standing(sender.rule))
         return self._policy
 
-    def _recall(self) -> Memory | None:
+    def _recall(self) -> PolicyState | None:
         try:
-            return msgspec.convert(self._monitor.history.recall(_KEY) or {}, Memory)
+            return msgspec.convert(self._monitor.history.recall(_KEY) or {}, PolicyState)
         except msgspec.ValidationError as error:
             log.warning("the stored record of actions cannot be read, so the budget begins anew: %s", error)
             return None

@@ -4,10 +4,10 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from heartbeat.core.errors import HeartbeatError
-from heartbeat.core.policy import Decision
-from heartbeat.core.rules import seconds
-from heartbeat.core.safeguards import Trouble, matching, shutdown_targets
-from heartbeat.core.view import Worker
+from heartbeat.core.model.view import Worker
+from heartbeat.core.policy.engine import Decision
+from heartbeat.core.policy.rules import seconds
+from heartbeat.core.policy.safeguards import Trouble, matching, shutdown_targets
 from heartbeat.monitor.actions.delivery import pause
 from heartbeat.system.loop import paced
 

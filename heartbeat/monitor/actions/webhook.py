@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from heartbeat.core.policy import Decision
+from heartbeat.core.policy.engine import Decision
 from heartbeat.core.text import count
 from heartbeat.monitor.actions import delivery
 

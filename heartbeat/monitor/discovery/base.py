@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from heartbeat.core.target import Target
+from heartbeat.core.model.target import Target
 
 
-class Source(Protocol):
+class TargetSource(Protocol):
     kind: str  # The label of its metrics.
     name: str  # For the log. It holds no secret.
     period: float  # Seconds between calls of `fetch`.

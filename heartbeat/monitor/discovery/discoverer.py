@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UsageError
-from heartbeat.core.shards import Shard
-from heartbeat.core.target import Target
+from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.shards import Shard
 from heartbeat.core.text import count, fold
 from heartbeat.monitor.discovery.spec import SourceSpec
 from heartbeat.system.logs import Repeats, log

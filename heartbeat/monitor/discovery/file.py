@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
+from heartbeat.core.model.target import Target
 from heartbeat.core.text import quote
+from heartbeat.monitor.config.text import decode, read_bytes
 from heartbeat.monitor.discovery.formats import parse_list
-from heartbeat.monitor.documents.text import decode, read_bytes
 
 # A list cut off at the end of a line is a valid, shorter list. Only time tells it from a scale-down.
 _REST = 0.4
@@ -22,7 +22,7 @@ def read_targets(path: Path, group: str = "") -> list[Target]:
     return parse_list(decode(read_bytes(path), str(path)), str(path), group)
 
 
-class FileSource:
+class TargetFile:
     kind = "file"
     period = 0.5
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
-from heartbeat.core.target_syntax import distinct, parse_targets
+from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.targets import distinct, parse_targets
 from heartbeat.core.text import quote
-from heartbeat.monitor.documents.tree import Node, Place, nearest, parse_json, parse_yaml
+from heartbeat.monitor.config.tree import Node, Place, nearest, parse_json, parse_yaml
 
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
 _FLOW = re.compile(r"""null\Z|\{|\[\s*(?:[{"'\]]|\Z)""")

@@ -9,11 +9,11 @@ import urllib.request
 from urllib.parse import unquote, urlsplit
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
+from heartbeat.core.model.target import Target
 from heartbeat.core.text import is_http_url, printable
+from heartbeat.monitor.config.text import DOCUMENT_BYTES, decode
+from heartbeat.monitor.config.tree import parse_json
 from heartbeat.monitor.discovery.formats import parse_groups
-from heartbeat.monitor.documents.text import DOCUMENT_BYTES, decode
-from heartbeat.monitor.documents.tree import parse_json
 
 _TIMEOUT = 10.0
 

@@ -8,8 +8,8 @@ import dns.rdatatype
 import dns.resolver
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
-from heartbeat.core.target_syntax import distinct, parse_address
+from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.targets import distinct, parse_address
 from heartbeat.core.text import printable
 from heartbeat.system import addresses
 

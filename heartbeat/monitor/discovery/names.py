@@ -3,8 +3,8 @@
 import ipaddress
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.target import Target
-from heartbeat.core.target_syntax import parse_address, parse_targets
+from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.targets import parse_address, parse_targets
 from heartbeat.core.text import quote
 
 _DNS_PORT = 53

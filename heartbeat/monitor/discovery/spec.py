@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from heartbeat.monitor.discovery.base import Source
-from heartbeat.monitor.discovery.file import FileSource
+from heartbeat.monitor.discovery.base import TargetSource
+from heartbeat.monitor.discovery.file import TargetFile
 from heartbeat.monitor.discovery.http import HttpSource
 from heartbeat.monitor.discovery.names import parse_dns_name
 
@@ -18,9 +18,9 @@ class SourceSpec:
     refresh: float = 5.0
     dns_server: str | None = None
 
-    def build(self) -> Source:
+    def build(self) -> TargetSource:
         if self.way == "targets-file":
-            return FileSource(Path(self.where), self.group)
+            return TargetFile(Path(self.where), self.group)
         if self.way == "http-sd":
             return HttpSource(self.where, self.group, self.refresh)
         # dnspython is slow to import, and most monitors never need it.

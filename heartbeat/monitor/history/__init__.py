@@ -1,4 +1,4 @@
-"""What a daemon keeps across restarts: its events, and small facts such as the roster."""
+"""What a daemon keeps across restarts: its events, and small facts such as the membership."""
 
 from heartbeat.monitor.history.history import History
 

@@ -18,9 +18,9 @@ from typing import Any
 import msgspec
 
 from heartbeat.core.errors import NotFoundError, UsageError
-from heartbeat.core.incident import Incident
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.view import json_safe
 from heartbeat.core.text import quote
-from heartbeat.core.view import json_safe
 from heartbeat.monitor.history.report import report
 from heartbeat.system.files import write_atomically
 

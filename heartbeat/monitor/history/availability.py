@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from heartbeat.core.incident import Availability
-from heartbeat.core.states import FAILING, UP, State
+from heartbeat.core.model.incident import Availability
+from heartbeat.core.model.states import FAILING, UP, State
 from heartbeat.core.text import natural
 
 

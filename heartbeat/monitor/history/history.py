@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from heartbeat.core.errors import UnavailableError
-from heartbeat.core.view import Event
+from heartbeat.core.model.view import Event
 from heartbeat.monitor.history import database, writes
 from heartbeat.monitor.history.availability import Watch
 from heartbeat.monitor.history.bookmark import Bookmark
-from heartbeat.monitor.history.lane import Lane
+from heartbeat.monitor.history.disk_thread import DiskThread
 from heartbeat.monitor.history.store import Store
 from heartbeat.system.logs import Repeats, log
 
@@ -62,7 +62,7 @@ class History:
         self._found: int | None = None
         self._bookmarked = 0
         self._repeats = Repeats()
-        self._reader, self._marker = Lane("heartbeat-history-read"), Lane("heartbeat-bookmark")
+        self._reader, self._marker = DiskThread("heartbeat-history-read"), DiskThread("heartbeat-bookmark")
         now = time.time()
         self._watch = Watch(now, now, resumes)
         self._store = Store(folder / FILE, self._opened) if folder else None

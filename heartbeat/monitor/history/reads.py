@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from heartbeat.core.incident import Availability
-from heartbeat.core.states import Flag, State
-from heartbeat.core.view import Event, Kind, Selection
+from heartbeat.core.model.incident import Availability
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Event, Kind, Selection
 from heartbeat.monitor.history.availability import Change, Watch, tally
 
 _EVENT = "sequence, time, kind, group_name, worker, previous, state, flags, reason"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from heartbeat.core.incident import Incident
-from heartbeat.core.stacks import Stacks
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.view import Event, Worker, timestamp
 from heartbeat.core.text import fold, printable
-from heartbeat.core.view import Event, Worker, timestamp
 
 _LINE = 2000
 

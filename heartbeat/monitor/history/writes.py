@@ -8,7 +8,7 @@ import json
 import sqlite3
 from collections.abc import Mapping, Sequence
 
-from heartbeat.core.view import Event
+from heartbeat.core.model.view import Event
 from heartbeat.monitor.history.availability import Watch
 
 _PRUNE_AT_ONCE = 10_000

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from heartbeat.core.errors import HeartbeatError, NotFoundError, UsageError
 from heartbeat.core.text import quote
-from heartbeat.monitor.metrics import CONTENT_TYPE, Exporter
+from heartbeat.monitor.api.metrics import CONTENT_TYPE, Exporter
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.web.assets import load_assets
 from heartbeat.monitor.web.bodies import Route

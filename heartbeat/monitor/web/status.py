@@ -8,9 +8,9 @@ from typing import TypeVar
 import msgspec
 
 from heartbeat.core.errors import UsageError
-from heartbeat.core.states import Flag, State
+from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.view import Group, Selection, Worker, as_json, trouble_first
 from heartbeat.core.text import quote
-from heartbeat.core.view import Group, Selection, Worker, as_json, trouble_first
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
 

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec.json import encode
 
 from heartbeat import __version__
-from heartbeat.core.states import FAILING, TABLE
-from heartbeat.core.view import Event, Group, Kind, Worker, as_json
+from heartbeat.core.model.states import FAILING, TABLE
+from heartbeat.core.model.view import Event, Group, Kind, Worker, as_json
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced

@@ -1,0 +1,177 @@
+"""The fault matrix: break a real fleet in each way, and print what its monitor said and when.
+
+Exits 0 if every requirement holds, 1 if one fails, and 2 if it cannot run here.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.chaos import links, processes, resources
+from benchmarks.chaos.lab import Lab, Row
+
+FAULTS = {
+    fault.__name__.replace("_", "-"): fault
+    for module in (links, processes, resources)
+    for fault in module.FAULTS
+}
+ALONE = "cpu"  # It would be a fault in every other fleet too.
+LONGEST = 400  # Seconds for one fault.
+STAGGER = 4.0  # Starting a fleet is most of what it costs.
+
+# The kernel ends every process of a pid namespace with its first, and that one ends with us, however we do.
+ISOLATED = (
+    *("setpriv", "--pdeathsig", "KILL"),
+    *("unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"),
+)
+PACKAGES = {"ip": "iproute2", "nft": "nftables", "sysctl": "procps", "mount": "mount"}
+PACKAGES |= dict.fromkeys(("setpriv", "unshare", "nsenter"), "util-linux")
+
+
+def what_is_missing(names: Sequence[str]) -> str:
+    if sys.platform != "linux":
+        return "it needs Linux, for network namespaces"
+    if os.geteuid():
+        return "it needs root, to make network namespaces: sudo make chaos"
+    tools = PACKAGES | (
+        {"vde_switch": "vde-switch", "wirefilter": "vde-wirefilter"} if "delay" in names else {}
+    )
+    absent = {package for tool, package in tools.items() if not shutil.which(tool)}
+    if any(name.startswith("clock") for name in names) and not resources.faketime_library():
+        absent.add("libfaketime")
+    if absent:
+        return f"tools are missing: apt-get install {' '.join(sorted(absent))}"
+    trial = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True)
+    return f"it cannot make namespaces here: {trial.stderr.strip()}" if trial.returncode else ""
+
+
+def inject(name: str, folder: Path) -> None:
+    """As the first process of its namespaces."""
+    lab = Lab(folder)
+    try:
+        FAULTS[name](lab)
+        lab.finish()
+    except Exception as error:
+        traceback.print_exc()
+        lab.row.failures.append(f"it could not go on: {error}")
+    (folder / "row.json").write_text(json.dumps(dataclasses.asdict(lab.row)))
+    os._exit(0)
+
+
+def run(names: Sequence[str], jobs: int, base: Path) -> dict[str, Row]:
+    waiting = sorted(names, key=lambda name: name == ALONE)
+    running: dict[str, tuple[subprocess.Popen[bytes], float]] = {}
+    rows, last_start = {}, -STAGGER
+    try:
+        while waiting or running:
+            now = time.monotonic()
+            if waiting and len(running) < (1 if waiting[0] == ALONE else jobs) and now > last_start + STAGGER:
+                name, last_start = waiting.pop(0), now
+                running[name] = _launch(name, base / name), now
+            for name, (process, began) in list(running.items()):
+                if now > began + LONGEST:
+                    process.kill()
+                if process.poll() is not None:
+                    del running[name]
+                    rows[name] = row = _collect(base / name)
+                    print(f"{name}: {'; '.join(row.failures) or 'ok'}", file=sys.stderr, flush=True)
+            time.sleep(0.2)
+    finally:
+        for process, _ in running.values():
+            process.kill()
+            process.wait()
+    return {name: rows[name] for name in names}
+
+
+def _launch(name: str, folder: Path) -> subprocess.Popen[bytes]:
+    folder.mkdir()
+    command = [*ISOLATED, sys.executable, "-m", __spec__.name, name, "--inside", str(folder)]
+    with (folder / "events.txt").open("w") as log:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+
+
+def _collect(folder: Path) -> Row:
+    try:
+        return Row(**json.loads((folder / "row.json").read_text()))
+    except OSError:
+        last_words = (folder / "events.txt").read_text(errors="replace").strip().rpartition("\n")[2]
+        return Row(failures=[f"it ended with no result: {last_words}"])
+
+
+def table(rows: dict[str, Row]) -> str:
+    def span(seconds: list[float]) -> str:
+        ends = [f"{end:.2f}" for end in (min(seconds), max(seconds))] if seconds else []
+        return "-".join(dict.fromkeys(ends)) or "-"
+
+    lines = [
+        "| Name | Fault | Verdict | To it, s | To recover, s | False verdicts | Workers went on | Notes |",
+        "|---" * 8 + "|",
+    ]
+    for name, row in rows.items():
+        went_on = f"{'yes' if row.workers_went_on else 'NO'} ({row.longest_step:.2f} s)"
+        cells = (
+            *(f"`{name}`", FAULTS[name].__doc__, ", ".join(row.verdicts) or "none"),
+            *(span(row.to_verdict), span(row.to_recover), len(row.false_verdicts)),
+            went_on if row.longest_step else "-",
+            "; ".join(row.notes + ["FAILED"] * bool(row.failures)),
+        )
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The faults: {', '.join(FAULTS)}.")
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help="only these (default: all)")
+    parser.add_argument("--jobs", type=int, default=8, help="faults side by side (default: 8)")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="keep the logs and events in this new folder"
+    )
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    names = list(dict.fromkeys(options.faults or FAULTS))
+    if unknown := [name for name in names if name not in FAULTS]:
+        parser.error(f"there is no fault {unknown[0]!r}; choose from {', '.join(FAULTS)}")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if options.inside:
+        inject(names[0], options.inside)
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    if missing := what_is_missing(names):
+        parser.exit(2, f"The fault matrix cannot run: {missing}\n")
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        if options.keep is None:
+            base = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="chaos", ignore_cleanup_errors=True)
+            )
+        else:
+            try:
+                (base := options.keep).mkdir(parents=True)
+            except OSError as error:
+                parser.error(f"--keep {base}: {error.strerror}; name a new folder")
+        rows = run(names, options.jobs, Path(base).resolve())
+    print(table(rows), end="\n\n")
+    failed = {name: row for name, row in rows.items() if row.failures}
+    for name, row in failed.items():
+        print(f"FAILED {name}: {'; '.join(row.failures)}")
+    print(f"It took {time.monotonic() - began:.0f} s, and the load average is {os.getloadavg()[1]:.1f}.")
+    print(f"{len(rows) - len(failed)} passed, {len(failed)} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Private: systemd's notify protocol as a source."""

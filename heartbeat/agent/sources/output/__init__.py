@@ -1,0 +1,1 @@
+"""Private: a command's output as a source."""

@@ -1,0 +1,134 @@
+"""A command's output as its progress."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from heartbeat.agent.sources.base import Source
+from heartbeat.agent.sources.output.lines import Lines, compile_pattern
+from heartbeat.agent.sources.output.relay import Relay
+from heartbeat.core.model.observation import Observation, Position
+from heartbeat.system.logs import Repeats
+
+_REST = 0.05
+
+
+class OutputSource(Source):
+    def __init__(self, regex: str, targets: tuple[int, int] = (1, 2)) -> None:
+        self._pattern = compile_pattern(regex)
+        self._targets = targets
+        self._relays: list[Relay] = []
+        self._streams: list[Lines] = []
+        self._inlets: list[int] = []
+        self._seen = _nothing_yet()
+        self._lock = threading.Lock()
+        self._fed = threading.Event()
+        self._closed = threading.Event()
+        self._repeats = Repeats()
+
+    def environment(self) -> dict[str, str]:
+        """Python would keep thousands of lines in a buffer, and a job that goes well would look stalled."""
+        return {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")}
+
+    def descriptors(self) -> tuple[int, int]:
+        """Standard output and error for a new command. Call `spawned` once it has them."""
+        # Where both go to one place they share a relay, which keeps their order.
+        targets = self._targets[:1] if _same_file(*self._targets) else self._targets
+        self._streams = [Lines(self._pattern) for _ in targets]
+        self._relays = [
+            Relay(target, self._listener(lines)) for target, lines in zip(targets, self._streams, strict=True)
+        ]
+        self._inlets = [relay.inlet for relay in self._relays]
+        return self._inlets[0], self._inlets[-1]
+
+    def spawned(self) -> None:
+        while self._inlets:
+            os.close(self._inlets.pop())
+
+    def drain(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> None:
+        """Deliver the ended command's output. Not for the agent's loop, since it blocks.
+
+        Processes that the command left behind get `timeout` to close the output. What is written by then is
+        never cut short for a slow reader, unless `give_up` says so.
+        """
+        deadline = time.monotonic() + timeout
+        for relay in self._relays:
+            if not relay.join(deadline - time.monotonic()):
+                delivered = relay.delivered()
+                while not delivered() and not give_up():
+                    relay.join(_REST)
+        self._scan()
+
+    def start(self, wake: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(wake,), name="heartbeat-regex", daemon=True).start()
+
+    def poll(self, now: float) -> Sequence[Observation]:
+        return [self._seen]
+
+    def reset(self) -> None:
+        self._seen = _nothing_yet()
+
+    def close(self) -> None:
+        self.spawned()
+        self._closed.set()
+        self._fed.set()
+
+    def _listener(self, lines: Lines) -> Callable[[bytes], None]:
+        def listen(data: bytes) -> None:
+            lines.feed(data)
+            self._fed.set()
+
+        return listen
+
+    def _run(self, wake: Callable[[], None]) -> None:
+        while self._fed.wait() and not self._closed.is_set():
+            self._fed.clear()
+            began, waited = time.thread_time(), self._seen.progress_at is None
+            self._scan()
+            if waited and self._seen.progress_at is not None:
+                wake()
+            # However much the command writes, matching takes at most a quarter of a core.
+            self._closed.wait(max(_REST, 3 * (time.thread_time() - began)))
+
+    def _scan(self) -> None:
+        with self._lock:
+            for lines in self._streams:
+                seen = self._seen
+                try:
+                    found = lines.scan()
+                except Exception:
+                    self._repeats.warn("fault", "failed to match --progress-regex", trace=True)
+                    continue
+                if found.too_slow:
+                    self._repeats.warn(
+                        "slow", "--progress-regex is too slow for this much output; lines were skipped"
+                    )
+                if seen is self._seen:  # Else the command was restarted meanwhile.
+                    self._seen = _advance(seen, found.steps)
+
+
+def _nothing_yet() -> Observation:
+    now = time.monotonic()
+    return Observation(incarnation=f"output-{now}", name="output", of_command=True, started_at=now)
+
+
+def _advance(seen: Observation, steps: list[int | None]) -> Observation:
+    beats, last = seen.position.beats, seen.step
+    for step in steps:
+        # A bar that a timer draws again with the same number is no progress.
+        if step is None or step != last:
+            beats += 1
+            last = last if step is None else step
+    if beats == seen.position.beats:
+        return seen
+    return replace(seen, progress_at=time.monotonic(), step=last, position=Position(beats=beats))
+
+
+def _same_file(first: int, second: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.sameopenfile(first, second)
+    return False

@@ -1,0 +1,1 @@
+"""Private: the worker library's records as a source."""

@@ -1,0 +1,126 @@
+"""The process behind one record: whether it lives, runs, and how it ended."""
+
+import os
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from heartbeat.agent import process_state
+from heartbeat.agent.process_state import is_stopped
+from heartbeat.agent.sources.record.reader import Damaged, RecordFile
+from heartbeat.core.limits import NAME_LENGTH, REASON_LENGTH
+from heartbeat.core.model.observation import Ending, Observation
+from heartbeat.core.text import printable
+from heartbeat.worker.record import folder
+
+# How long a death waits for its exit status. The lock goes a moment before the process does, and `run` tells
+# what it has reaped from another thread.
+STATUS_WAIT = 0.05
+_EXIT_WAIT = 5.0
+_SLOW_EXIT = 5.0
+
+
+class RecordOwner:
+    """Its pid is the lock holder's, which the kernel gives in our namespace and no record can forge."""
+
+    def __init__(self, path: Path, descriptor: int, own_clock: str) -> None:
+        self.path, self.descriptor = path, descriptor
+        self.file = RecordFile(descriptor, path.stem, own_clock)
+        self.pid = folder.writer_of(descriptor) or 0
+        self.pidfd = process_state.open_pidfd(self.pid) if self.pid else None
+        if self.pid and folder.writer_of(descriptor) != self.pid:
+            self._drop_pid()  # It died in between, and the number may be another's by now.
+        self.gone_at: float | None = None
+        self._last: Observation | None = None
+        self._damage = ""
+        self._lock_tells = True
+        self._seen_alive = False
+
+    def observe(self, now: float, reaped: Mapping[int, int]) -> Observation:
+        last = self._last
+        if last is not None and last.ending:
+            return last
+        # Life first and the record second, so that a dead worker's last words are read.
+        if self.gone_at is None and not self._lives():
+            self.gone_at = now
+        self._seen_alive |= self.gone_at is None
+        seen = self._read(now)
+        if self.gone_at is not None:
+            seen = replace(seen, stopped=False, ending=self._ending(seen, self.gone_at, now, reaped))
+        elif self.pid:
+            moved = last is not None and seen.progress_at != last.progress_at
+            if (stopped := not moved and is_stopped(self.pid)) != seen.stopped:
+                seen = replace(seen, stopped=stopped)
+        if self.gone_at is None and self.file.notes and now - (self.file.left_at or now) > _SLOW_EXIT:
+            # Exit handlers may upload logs for minutes, which is no stall. After an error it has failed,
+            # though.
+            seen = replace(seen, stopping=True, failure=self.file.notes.error or seen.failure)
+        self._last = seen
+        return seen
+
+    def close(self) -> None:
+        self._drop_pid()
+        os.close(self.descriptor)
+
+    def _drop_pid(self) -> None:
+        if self.pidfd is not None:
+            os.close(self.pidfd)
+        self.pid, self.pidfd = 0, None
+
+    def _read(self, now: float) -> Observation:
+        try:
+            if not self.file.load() and self._last is not None and not self._damage:
+                self.file.unchanged_at(now)
+                return self._last
+            seen, self._damage = self.file.observe(now, self.pid), ""
+        except (Damaged, OSError) as error:
+            self._damage = printable(f"its record {self.path} is damaged: {error}", REASON_LENGTH)
+            name = printable(self.path.stem, NAME_LENGTH)
+            known = self._last or Observation(incarnation=name, name=name, started_at=now, pid=self.pid)
+            return replace(known, failure=self._damage, activities=())
+        return seen
+
+    def _lives(self) -> bool:
+        if self._lock_tells and folder.writer_of(self.descriptor) is not None:
+            return True
+        if self.pidfd is None or process_state.has_ended(self.pidfd):
+            return False
+        # A job that reads every file, or closes every descriptor, drops the lock and goes on reporting.
+        if self._lock_tells and self.path.name.encode() in self._mappings():
+            self._lock_tells = False
+        return not self._lock_tells
+
+    def _mappings(self) -> bytes:
+        try:
+            return Path(f"/proc/{self.pid}/maps").read_bytes()
+        except OSError:
+            return b""
+
+    def _ending(
+        self, seen: Observation, gone_at: float, now: float, reaped: Mapping[int, int]
+    ) -> Ending | None:
+        """None while it is worth waiting for the exit status."""
+        file, notes = self.file, self.file.notes
+        if self.pidfd is not None and not process_state.has_ended(self.pidfd):
+            if self._mappings():
+                return Ending(gone_at, True, "replaced itself with another program")
+            if now - gone_at < _EXIT_WAIT:
+                return None
+        code = process_state.returncode_of(self.pid, self.pidfd) if self.pid else None
+        if code is None:
+            code = reaped.get(self.pid or (notes.pid if notes else 0), file.exit_code)
+        if code is None and now - gone_at < STATUS_WAIT:
+            return None
+
+        # Which rank failed first matters, and a death that nobody saw came after the last sign of life.
+        at = file.left_at or (gone_at if self._seen_alive else seen.progress_at or seen.started_at)
+        if notes and notes.error and code != 0:
+            interrupted = notes.error == "KeyboardInterrupt"
+            return Ending(at, False, notes.error, signal=signal.SIGINT * interrupted, raised=True)
+        if code is not None:
+            return process_state.ending_of(code, at)
+        if file.left_at:
+            return Ending(at, True, "exited")
+        return Ending(at, False, self._damage or "died without a word: killed by a signal, or os._exit")

@@ -1,0 +1,214 @@
+"""The reading end of one worker's record. `worker/record/layout.py` describes the file."""
+
+import math
+import os
+import struct
+import time
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from heartbeat.core.limits import NAME_LENGTH, REASON_LENGTH
+from heartbeat.core.model.observation import (
+    Activity,
+    Checkpoint,
+    Nonfinite,
+    Observation,
+    PhaseTotals,
+    Position,
+    Role,
+)
+from heartbeat.core.text import printable
+from heartbeat.worker import ending
+from heartbeat.worker.record import layout
+
+_FIRST_READ = 8 * (layout.SLOTS + 16 * layout.SLOT_WORDS)
+_CLOCK_SLACK = 2.0
+_COUNTS = (layout.GENERATION, layout.BEATS, layout.MARKS, layout.MARKS_AT_STEP, layout.BACKLOG)
+
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Step = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Damaged(Exception):
+    """The file is no record that this release can read."""
+
+
+class Notes(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    group: Annotated[str, Meta(min_length=1)]
+    pid: int  # In its own namespace.
+    clock: str
+    epoch: float  # The wall-clock time at which its monotonic clock read zero.
+    phases: Annotated[list[str], Meta(max_length=layout.MOST_PHASES)]
+    numbers: Annotated[list[str], Meta(max_length=layout.MOST_NUMBERS)]
+    child: bool = False
+    pool_of: int = 0  # The pid of a parent that did not yet report when this process began to.
+    rank: _Count | None = None
+    world_size: _Count = 0
+    local_world_size: _Count = 0
+    lockstep: bool = False
+    failure: str = ""
+    nonfinite: tuple[str, _Step, str] | None = None
+    checkpoint: tuple[float, _Step, str] | None = None
+    error: str = ""
+    exit_code: _Count | None = None
+
+
+class RecordFile:
+    """Reads with pread, not through a mapping, where a file that someone cut short would kill the agent."""
+
+    def __init__(self, descriptor: int, incarnation: str, own_clock: str) -> None:
+        self.notes: Notes | None = None
+        self.left_at: float | None = None  # When its interpreter began to exit.
+        self.exit_code: int | None = None  # By its own account.
+        self.adopted = False  # Its parent has begun to report after it did.
+        self._same_clock = True
+        self._descriptor, self._incarnation, self._own_clock = descriptor, incarnation, own_clock
+        self._generation = -1
+        self._words = b""
+        self._read_at = self._progress = self._offset = 0.0
+        self._started_at: float | None = None
+
+    def load(self) -> bool:
+        """Take a copy of the words, and say whether it differs from the last."""
+        words = os.pread(self._descriptor, _FIRST_READ, 0)
+        if words != self._words or not words or self._generation < 0:
+            ints = _check_head(words)
+            if (size := 8 * _words_used(ints)) > len(words):
+                words = os.pread(self._descriptor, size, 0)
+                ints = _check_head(words)
+            if ints[layout.GENERATION] != self._generation:
+                self._load_notes()
+                self._generation = ints[layout.GENERATION]
+        changed, self._words = words != self._words, words
+        return changed
+
+    def observe(self, now: float, pid: int) -> Observation:
+        """What the last copy says."""
+        notes = self.notes
+        assert notes is not None
+        ints, floats = memoryview(self._words).cast("q"), memoryview(self._words).cast("d")
+        self._follow_clock(_finite(floats[layout.PROGRESS_AT]), now)
+        if self._started_at is None:
+            self._started_at = self._local(floats[layout.STARTED_AT], now)
+        self.left_at = self._local(floats[layout.LEFT_AT], now) if floats[layout.LEFT_AT] else None
+        code = ending.exit_code(self._words)
+        self.exit_code = notes.exit_code if code is None else code
+
+        activities = []
+        for slot in range(layout.SLOTS, min(_words_used(ints), len(ints)), layout.SLOT_WORDS):
+            if ints[slot]:
+                phase, thread, timeout = layout.unpack_slot(ints[slot])
+                if phase >= len(notes.phases):
+                    self._generation = -1
+                    raise Damaged("an open phase has no name")
+                at, idle = self._local(floats[slot + 1], now), phase == layout.IDLE
+                thread = thread if pid == notes.pid else 0  # Its ids mean nothing in another namespace.
+                advances = max(ints[slot + 2], 0)
+                activities.append(Activity(notes.phases[phase], at, timeout, idle, thread, advances))
+        totals = zip(notes.phases, ints[layout.TOTALS :: 2], floats[layout.TOTALS + 1 :: 2], strict=False)
+        step, beats, backlog = ints[layout.STEP], ints[layout.BEATS], ints[layout.BACKLOG]
+        nonfinite, saved = notes.nonfinite, notes.checkpoint
+        return Observation(
+            incarnation=self._incarnation,
+            name=notes.name,
+            group=notes.group,
+            role=Role.CHILD if notes.child or self.adopted else Role.WORKER,
+            started_at=self._started_at,
+            pid=pid,
+            rank=notes.rank,
+            world_size=notes.world_size,
+            local_world_size=notes.local_world_size,
+            lockstep=notes.lockstep,
+            failure=notes.failure,
+            progress_at=self._local(self._progress, now) if self._progress else None,
+            step=(beats or None) if step == layout.NO_STEP else step,
+            position=_position(ints),
+            activities=tuple(activities),
+            phases={name: PhaseTotals(done, _finite(seconds)) for name, done, seconds in totals if done > 0},
+            backlog=backlog,
+            backlog_since=self._local(floats[layout.BACKLOG_SINCE], now) if backlog else 0.0,
+            compute_seconds=_finite(floats[layout.COMPUTE_SECONDS]),
+            wait_seconds=_finite(floats[layout.WAIT_SECONDS]),
+            numbers=dict(zip(notes.numbers, floats[layout.NUMBERS :], strict=False)),
+            nonfinite=nonfinite
+            and Nonfinite(nonfinite[0], nonfinite[1], _NONFINITE.get(nonfinite[2], math.nan)),
+            checkpoint=saved and Checkpoint(self._local(saved[0], now), saved[1], saved[2]),
+        )
+
+    def ask_to_stop(self) -> None:
+        os.pwrite(self._descriptor, struct.pack("q", layout.MAGIC_VALUE), 8 * layout.STOP)
+
+    def _load_notes(self) -> None:
+        try:
+            notes = msgspec.json.decode(layout.read_notes(self._descriptor) or b"", type=Notes)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise Damaged("its notes cannot be read") from None
+        notes.name, notes.group = printable(notes.name, NAME_LENGTH), printable(notes.group, NAME_LENGTH)
+        notes.failure, notes.error = (printable(text, REASON_LENGTH) for text in (notes.failure, notes.error))
+        notes.phases = [printable(name, layout.LABEL_BYTES) for name in notes.phases]
+        notes.numbers = [printable(name, layout.LABEL_BYTES) for name in notes.numbers]
+        if self.notes is None and notes.clock != self._own_clock:
+            self._same_clock = False
+            self._offset = notes.epoch - (time.time() - time.monotonic())
+        self.notes = notes
+
+    def _follow_clock(self, progress: float, now: float) -> None:
+        """New progress was made since the last look. If its time disagrees, the writer has another clock."""
+        if progress != self._progress:
+            earliest = self._read_at - _CLOCK_SLACK if self._read_at else -math.inf
+            if not earliest <= progress + self._offset <= now + _CLOCK_SLACK:
+                self._offset = (
+                    0.0 if self._same_clock and earliest <= progress <= now + _CLOCK_SLACK else now - progress
+                )
+        self._progress, self._read_at = progress, now
+
+    def adopt(self) -> None:
+        self.adopted, self._words = True, b""
+
+    def unchanged_at(self, now: float) -> None:
+        self._read_at = now
+
+    def _local(self, at: float, now: float) -> float:
+        return min(_finite(at) + self._offset, now)
+
+
+_NONFINITE = {"inf": math.inf, "-inf": -math.inf}
+
+
+def _check_head(words: bytes) -> memoryview:
+    if len(words) < _FIRST_READ or (len(words) - _FIRST_READ) % (8 * layout.SLOT_WORDS):
+        raise Damaged("it is cut short")
+    ints = memoryview(words).cast("q")
+    if ints[layout.MAGIC] != layout.MAGIC_VALUE:
+        raise Damaged("it does not begin as a record does")
+    if ints[layout.VERSION] != layout.VERSION_VALUE:
+        raise Damaged(f"it has version {ints[layout.VERSION]}, which takes a newer agent")
+    counts = (ints[word] for word in _COUNTS)
+    if not 0 <= ints[layout.SLOTS_USED] <= layout.MOST_SLOTS or min(counts) < 0:
+        raise Damaged("a count is out of range")
+    return ints
+
+
+def _words_used(ints: memoryview) -> int:
+    return layout.SLOTS + layout.SLOT_WORDS * ints[layout.SLOTS_USED]
+
+
+def _finite(seconds: float) -> float:
+    if not 0 <= seconds < 1e15:
+        raise Damaged("a time is out of range")
+    return seconds
+
+
+def _position(ints: memoryview) -> Position:
+    return Position(
+        beats=ints[layout.BEATS],
+        marks=ints[layout.MARKS],
+        marks_in_step=max(ints[layout.MARKS] - ints[layout.MARKS_AT_STEP], 0),
+        marks_per_step=max(ints[layout.MARKS_PER_STEP], -1),
+        collectives=max(ints[layout.COLLECTIVES], -1),
+        collectives_per_step=max(ints[layout.COLLECTIVES_PER_STEP], -1),
+        in_collective=bool(ints[layout.IN_COLLECTIVE]),
+    )

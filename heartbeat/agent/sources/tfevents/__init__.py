@@ -1,0 +1,1 @@
+"""Private: TensorBoard's event files as a source."""

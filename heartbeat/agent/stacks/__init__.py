@@ -1,0 +1,1 @@
+"""Private: taking a worker's stacks, and finding the user's line in them."""

@@ -1,0 +1,68 @@
+"""Stacks, taken unasked when a worker gets stuck and before it is killed, since they go with the process."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from heartbeat.agent.stacks.py_spy import StackTaker
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import STUCK, State
+from heartbeat.core.progress.table import LocalWorker, WorkerTable
+
+
+class StackCaptures:
+    def __init__(self, table: WorkerTable, wake: Callable[[], None]) -> None:
+        self._table, self._wake = table, wake
+        self._taker = StackTaker()
+        # By incarnation: the state in which it was taken, and the capture.
+        self._captures: dict[str, tuple[State, asyncio.Task[Stacks]]] = {}
+
+    def review(self) -> None:
+        """Capture the newly stuck. Drop the stacks of whoever has recovered: they would mislead."""
+        before, self._captures = self._captures, {}
+        for entry in self._table.entries.values():
+            if entry.report is None:
+                continue
+            state, capture = entry.report.state, before.get(entry.incarnation)
+            if capture and (capture[0] is state or not entry.live or entry.order):
+                self._captures[entry.incarnation] = capture
+            elif state in STUCK:
+                self._capture(entry, state)
+            else:
+                entry.location = ""
+
+    async def secure(self, entries: Iterable[LocalWorker]) -> None:
+        """Returns once the stacks of these workers are in hand."""
+        entries = [entry for entry in entries if entry.live]
+        for entry in entries:
+            if entry.report and entry.incarnation not in self._captures:
+                self._capture(entry, entry.report.state)
+        await self.stacks(entries, captured=True)
+
+    async def stacks(self, entries: Iterable[LocalWorker], captured: bool) -> list[Stacks]:
+        async def one(entry: LocalWorker) -> Stacks:
+            kept = self._captures.get(entry.incarnation)
+            if kept and (captured or not entry.live):
+                return await asyncio.shield(kept[1])
+            return await self._take(entry)
+
+        return await asyncio.gather(*map(one, entries))
+
+    def _capture(self, entry: LocalWorker, state: State) -> None:
+        incarnation = entry.incarnation
+
+        async def capture() -> Stacks:
+            stacks = await self._take(entry)
+            if entry.incarnation == incarnation and stacks.location:
+                entry.location = stacks.location
+                self._wake()
+            return stacks
+
+        self._captures[incarnation] = state, asyncio.create_task(capture())
+
+    async def _take(self, entry: LocalWorker) -> Stacks:
+        group, name = entry.key
+        if entry.live and entry.report:
+            return await self._taker.take(name, group, entry.report.pid, entry.judge.stuck_thread)
+        error = "it has ended, and no stacks were captured before"
+        return Stacks(worker=name, group=group, time=time.time(), error=error)

@@ -1,0 +1,224 @@
+"""Reads the stacks of a worker and its children from outside, with py-spy, without pausing them."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from heartbeat.agent.stacks.location import locate
+from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
+from heartbeat.core.text import printable, quote
+
+AT_ONCE = 4
+PROCESSES = 32
+THREADS = 256
+FRAMES = 100  # For each thread.
+ALL_FRAMES = 4000
+_SECONDS = 10.0
+_ATTEMPTS = 4
+_TEXT = 300
+
+
+class _SpyFrame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class _SpyThread(msgspec.Struct):
+    frames: list[_SpyFrame]
+    os_thread_id: int | None = None
+    thread_name: str | None = None
+    owns_gil: bool = False
+
+
+class _Unreadable(Exception):
+    """Why a process has no stacks, and how to get them."""
+
+
+class _NotPython(_Unreadable):
+    pass
+
+
+class StackTaker:
+    def __init__(self, seconds: float = _SECONDS) -> None:
+        self._seconds = seconds
+        self._turns = asyncio.Semaphore(AT_ONCE)
+
+    async def take(self, worker: str, group: str, pid: int, thread: int = 0) -> Stacks:
+        """`thread` is the system's id of the one that is stuck. A failure is told in `Stacks.error`."""
+        result: Future[Stacks] = Future()
+
+        def work() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(_capture(worker, group, pid, thread, time.monotonic() + self._seconds))
+                except Exception as error:
+                    result.set_exception(error)
+
+        async with self._turns:
+            # Reading a process that hangs in the kernel can hang too, and a pool would then block our exit.
+            threading.Thread(target=work, name="heartbeat-stacks", daemon=True).start()
+            try:
+                return await asyncio.wait_for(asyncio.wrap_future(result), self._seconds + 2)
+            except TimeoutError:
+                error = f"reading process {pid} timed out; it may be stuck in the kernel"
+                return Stacks(worker=worker, group=group, time=time.time(), error=error)
+
+
+def _capture(worker: str, group: str, pid: int, stuck: int, deadline: float) -> Stacks:
+    taken = time.time()
+    if pid <= 0:
+        error = "no process of it is visible to the agent; in a pod, set shareProcessNamespace: true"
+        return Stacks(worker=worker, group=group, time=taken, error=error)
+    try:
+        root = psutil.Process(pid)
+        family = [root, *root.children(recursive=True)][:PROCESSES]
+    except psutil.Error:
+        return Stacks(worker=worker, group=group, time=taken, error=f"process {pid} has ended")
+
+    processes = tuple(filter(None, map(_describe, family)))
+    threads: list[Thread] = []
+    problems: list[_Unreadable] = []
+    # One call for each process: with --json, py-spy's own --subprocesses leaves the children out.
+    for process in processes:
+        try:
+            threads += _dump(process, deadline)
+        except _Unreadable as problem:
+            problems.append(problem)
+            if process.pid == pid and not isinstance(problem, _NotPython):
+                break
+    # A shell around Python, or a helper program beneath it, is nothing to remark on.
+    problems.sort(key=lambda problem: isinstance(problem, _NotPython))
+    error = "" if threads else str(problems[0]) if problems else f"process {pid} runs no Python code just now"
+    threads.sort(key=lambda thread: (thread.id != stuck, thread.id != thread.pid))
+    kept = sorted(_within_limits(threads), key=lambda thread: (thread.pid != pid, thread.pid))
+    return Stacks(
+        worker=worker,
+        group=group,
+        time=taken,
+        threads=tuple(kept),
+        processes=processes,
+        location=locate(threads, pid, stuck),
+        error=error,
+    )
+
+
+def _within_limits(threads: list[Thread]) -> list[Thread]:
+    kept, room = [], ALL_FRAMES
+    for thread in threads[:THREADS]:
+        room -= len(thread.frames)
+        if room < 0:
+            break
+        kept.append(thread)
+    return kept
+
+
+def _describe(process: psutil.Process) -> Process | None:
+    try:
+        known = process.as_dict(["cmdline", "name", "status", "cpu_times", "memory_info"])
+    except psutil.Error:
+        return None
+    waits_in = ""
+    with contextlib.suppress(OSError):
+        waits_in = Path(f"/proc/{process.pid}/wchan").read_text()
+    return Process(
+        pid=process.pid,
+        command=printable(" ".join(known["cmdline"] or [known["name"] or ""]), _TEXT),
+        status=known["status"] or "",
+        waits_in="" if waits_in == "0" else waits_in,
+        cpu_seconds=sum(known["cpu_times"][:2]) if known["cpu_times"] else 0.0,
+        memory_bytes=known["memory_info"].rss if known["memory_info"] else 0,
+    )
+
+
+def _dump(process: Process, deadline: float) -> list[Thread]:
+    if process.status == psutil.STATUS_ZOMBIE:
+        raise _NotPython(f"process {process.pid} has ended")
+    command = [_py_spy(), "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(process.pid)]
+    complaint = ""
+    # A process that is not paused can change a stack under the reader, so a failure is worth another try.
+    for _ in range(_ATTEMPTS):
+        try:
+            # The exit status is of no use: under `run`, the supervisor may reap it first.
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=max(deadline - time.monotonic(), 0),
+                start_new_session=True,
+            )
+            threads = msgspec.json.decode(done.stdout, type=list[_SpyThread])
+            return [_thread(process.pid, thread) for thread in threads]
+        except subprocess.TimeoutExpired:
+            raise _Unreadable(f"py-spy timed out on process {process.pid}") from None
+        except OSError as error:
+            raise _Unreadable(f"cannot run {command[0]}: {error.strerror}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            complaint = done.stderr.decode(errors="replace").partition("Stack backtrace")[0].strip()
+        lowered = complaint.lower()
+        if any(words in lowered for words in ("permission denied", "not permitted", "requires root")):
+            raise _Unreadable(f"not allowed to read process {process.pid} (ptrace is denied); {_remedy()}")
+        # py-spy says this of other programs, but also of a Python that is newer than itself.
+        if "failed to find python version" in lowered or "unsupported version of python" in lowered:
+            if _runs_python(process.pid):
+                raise _Unreadable(
+                    f"py-spy cannot read the Python of process {process.pid}; if that is a recent release,"
+                    " run `pip install --upgrade py-spy` where the agent runs"
+                )
+            raise _NotPython(
+                f"process {process.pid} ({quote(process.command)}) is not Python, so only its state is shown"
+            )
+    raise _Unreadable(f"py-spy failed on process {process.pid}: {printable(complaint, _TEXT) or 'no output'}")
+
+
+def _runs_python(pid: int) -> bool:
+    try:
+        return Path(psutil.Process(pid).exe()).name.lower().startswith("python")
+    except psutil.Error:
+        return False
+
+
+def _thread(pid: int, found: _SpyThread) -> Thread:
+    frames = [
+        Frame(printable(frame.name, _TEXT), printable(frame.filename, _TEXT), max(frame.line, 0))
+        for frame in found.frames[:FRAMES]
+    ]
+    return Thread(
+        pid=pid,
+        id=found.os_thread_id or 0,
+        name=printable(found.thread_name or "", _TEXT),
+        holds_gil=found.owns_gil,
+        frames=tuple(frames),
+    )
+
+
+def _py_spy() -> str:
+    # The one installed with us comes first: a service's PATH seldom has the environment's folder.
+    folders = [os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0])]
+    if found := shutil.which("py-spy", path=os.pathsep.join(filter(None, folders))) or shutil.which("py-spy"):
+        return found
+    raise _Unreadable("py-spy is not installed; run `pip install py-spy` where the agent runs")
+
+
+def _remedy() -> str:
+    if sys.platform == "darwin":
+        return "run the agent as root"
+    yama = ""
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0":
+            yama = " with `sysctl kernel.yama.ptrace_scope=0`"
+    return (
+        f"run the agent as the worker's user{yama}, or give it CAP_SYS_PTRACE "
+        "(Docker: --cap-add SYS_PTRACE; Kubernetes: securityContext.capabilities.add)"
+    )

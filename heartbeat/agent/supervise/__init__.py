@@ -1,0 +1,1 @@
+"""Private: starting, signalling and stopping processes."""

@@ -1,0 +1,118 @@
+"""The bridge between the supervisor, in the main thread, and the agent, on its loop."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from heartbeat.agent.agent import Agent
+from heartbeat.agent.sources.command import CommandSource
+from heartbeat.agent.sources.record.source import RecordSource
+from heartbeat.agent.supervise.supervisor import Supervisor, Watcher
+from heartbeat.core.model.states import ENDED, STUCK, Flag
+from heartbeat.core.policy.restarts import OnStall
+from heartbeat.system.logs import log
+from heartbeat.system.loop import LoopThread
+
+if TYPE_CHECKING:
+    from heartbeat.agent.sources.output.source import OutputSource
+
+
+class CommandWatcher(Watcher):
+    """The supervisor's calls only queue work for the loop, so a fault there never reaches the command."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        thread: LoopThread,
+        supervisor: Supervisor,
+        on_stall: OnStall,
+        command: CommandSource,
+        records: RecordSource | None,
+        output: "OutputSource | None",
+    ) -> None:
+        self._agent, self._thread, self._supervisor = agent, thread, supervisor
+        self._command, self._records, self._output = command, records, output
+        self._pid = 0  # As the loop knows it.
+        self._acting = False
+        agent.stopper.command = supervisor
+        if on_stall is not OnStall.REPORT:
+            agent.listeners.append(self._check_stall)
+
+    def outputs(self) -> Sequence[int]:
+        try:
+            return self._output.descriptors() if self._output else ()
+        except (OSError, RuntimeError) as error:
+            log.warning("cannot read the command's output for --progress-regex: %s", error)
+            return ()
+
+    def started(self, pid: int) -> None:
+        at = time.monotonic()
+        if self._output:
+            self._output.spawned()
+
+        def begin() -> None:
+            first, self._pid, self._acting = not self._pid, pid, False
+            self._command.begin(pid, at)
+            if first:
+                self._agent.start()
+            else:
+                self._agent.poller.reset()
+
+        self._post(begin)
+
+    def ended(self, returncode: int, stall: str) -> None:
+        at = time.monotonic()
+        self._post(lambda: self._command.end(returncode, stall, at))
+
+    def reaped(self, pid: int, returncode: int) -> None:
+        if records := self._records:
+            self._post(lambda: records.note_exit(pid, returncode))
+
+    def note(self, action: str) -> None:
+        log.warning("%s", action)
+        self._post(lambda: self._note(action))
+
+    def signalled(self, reason: str, grace: float) -> None:
+        order = self._agent.order(reason, grace, by_signal=True)
+        self._post(lambda: self._agent.stopper.drain_all(order))
+
+    def interrupted(self, reason: str, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self._post(lambda: self._agent.table.excuse(reason, until))
+
+    def busy(self) -> bool:
+        return any(report.state not in ENDED for report in self._agent.table.reports)
+
+    def save_evidence(self) -> Future[None]:
+        async def save() -> None:
+            self._agent.poll()
+            await self._agent.stopper.save_evidence(self._agent.table.select("", ()))
+
+        return self._thread.submit(save())
+
+    def _post(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            work()
+            self._agent.wake()
+
+        self._thread.loop.call_soon_threadsafe(run)
+
+    def _note(self, action: str) -> None:
+        own = [report for report in self._agent.table.reports if report.pid == self._pid]
+        self._agent.note(action, *((own[0].group, own[0].name) if own else ()))
+
+    def _check_stall(self) -> None:
+        """Acts on the whole command, never on one rank, and not while someone debugs any part of it."""
+        table = self._agent.table
+        if self._acting or table.blanket:
+            return
+        live = [report for report in table.reports if report.state not in ENDED]
+        if any(Flag.HELD in report.flags for report in live):
+            return
+        for report in live:
+            stuck = report.state in STUCK
+            if stuck and self._agent.monitor.standing(report.incarnation).actionable:
+                self._acting = True
+                self._supervisor.abort(self._pid, f"{report.name} was {report.state}: {report.reason}")
+                return

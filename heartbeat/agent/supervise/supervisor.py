@@ -1,0 +1,260 @@
+"""The life of `run`'s command, in the main thread: start it, relay signals, reap, stop it, start it again.
+
+Nothing here waits for the monitoring without a bound, so the command fares the same if that fails.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from heartbeat.agent.supervise.launch import Launch, adopt_orphans
+from heartbeat.agent.supervise.process_tree import KILL_AFTER, TERMINATE, ProcessTree, descendants
+from heartbeat.agent.supervise.signals import JOB_CONTROL, Arrival, Inbox, Witness, name_of, suffer
+from heartbeat.agent.supervise.stopping import EVIDENCE_WAIT
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.policy.restarts import Restarts
+
+# __WNOTHREAD: leave the children of other threads, such as py-spy, to those who wait for them.
+_WAIT_FLAGS = os.WNOHANG | os.WUNTRACED | os.WCONTINUED | (0x20000000 if sys.platform == "linux" else 0)
+_IDLE, _BUSY = 2.0, 0.1
+_SUSPENDS_WITHIN = 5.0
+_INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Watcher:
+    """Is told of the command's life. This one does nothing, for when the monitoring could not start."""
+
+    def outputs(self) -> Sequence[int]:
+        """Descriptors to replace the next start's stdout and stderr."""
+        return ()
+
+    def started(self, pid: int) -> None: ...
+    def ended(self, returncode: int, stall: str) -> None: ...
+    def reaped(self, pid: int, returncode: int) -> None: ...
+    def note(self, action: str) -> None: ...
+
+    def signalled(self, reason: str, grace: float) -> None:
+        """A signal says that all should stop. The grace is infinite if we only passed the signal on."""
+
+    def interrupted(self, reason: str, seconds: float) -> None:
+        """A signal may end them within that time, or may not."""
+
+    def busy(self) -> bool:
+        """Whether any worker is still alive."""
+        return False
+
+    def save_evidence(self) -> Future[None] | None:
+        return None
+
+
+class Supervisor:
+    """`drain_on` are the signals that we hold back, to drain for `grace` instead."""
+
+    def __init__(
+        self, launch: Launch, inbox: Inbox, restarts: Restarts, grace: float, drain_on: frozenset[int]
+    ) -> None:
+        self.watcher = Watcher()
+        self.pid = 0
+        self._launch, self._inbox, self._restarts = launch, inbox, restarts
+        self._grace, self._drain_on = grace, drain_on
+        self._witness = Witness()
+        self._strangers = descendants()  # Ours by an exec, as in `heartbeat run ... > >(tee log)`.
+        self._returncode: int | None = None
+        self._deadline = math.inf  # Of a stop.
+        self._exit_code: int | None = None
+        self._stall = ""
+        self._wanted_until = -math.inf  # An end before this time was asked for.
+        self._last_interrupt = 0
+        self._unshared: set[int] = set()
+        self._stopped = False
+        self._suspend = 0, -math.inf
+
+    def stop(self, grace: float, exit_code: int | None = None) -> None:
+        """From any thread: end the command for good, by force after the grace."""
+        self.expect_end(math.inf, exit_code)
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+        self._inbox.nudge()
+
+    def expect_end(self, seconds: float, exit_code: int | None = None) -> None:
+        """From any thread: an end within that time is no failure to restart from."""
+        if exit_code is not None or time.monotonic() > self._wanted_until:
+            self._exit_code = exit_code
+        self._wanted_until = max(self._wanted_until, time.monotonic() + seconds)
+
+    def abort(self, pid: int, stall: str) -> None:
+        """From any thread: that start of the command is hung."""
+        if pid == self.pid and self._returncode is None:
+            self._stall = stall
+            self._inbox.nudge()
+
+    def run(self) -> int:
+        """What to exit with. Below zero, the signal to die of."""
+        adopt_orphans()
+        try:
+            while True:
+                began = time.monotonic()
+                self._start()
+                returncode = self._see_out()
+                if not self._wait_to_restart(returncode, time.monotonic() - began):
+                    break
+        finally:
+            self._witness.close()
+        if self._exit_code is not None and time.monotonic() < self._wanted_until:
+            return self._exit_code
+        if self._stall:  # Never 0, nor a death by SIGTERM, which systemd takes for a clean stop.
+            return 128 - returncode if returncode < 0 else returncode or 1
+        return returncode
+
+    def _start(self) -> None:
+        outputs = self.watcher.outputs()
+        self._stall, self._stopped, self._last_interrupt = "", False, 0
+        self._unshared = set(signal.sigpending())  # These came before there was a command to share them.
+        self.pid = self._launch.spawn(self._inbox.inherited_mask, outputs)
+        self._returncode = None
+        self.watcher.started(self.pid)
+        if not self._restarts.possible:
+            self._launch.let_go(keep=(1, 2) if outputs else (2,))
+        if not self._witness.pid:
+            self._witness.start()
+
+    def _see_out(self) -> int:
+        self._wait(
+            lambda: self._returncode is not None or self._stall or self._deadline < math.inf, pace=_IDLE
+        )
+        if self._deadline < math.inf and not self._stall:
+            # A wrapper may be gone while the workers beneath it still write their checkpoints.
+            self._wait(
+                lambda: time.monotonic() >= self._deadline or not (self._running() or self.watcher.busy())
+            )
+        if self._stall or self._deadline < math.inf:
+            self._clear("the job is hung" if self._stall else "the grace is over")
+        self._wait(lambda: not self._running(), pace=_IDLE)
+        assert self._returncode is not None
+        return self._returncode
+
+    def _wait_to_restart(self, returncode: int, ran: float) -> bool:
+        interrupted = self._last_interrupt and returncode in (
+            -self._last_interrupt,
+            128 + self._last_interrupt,
+        )
+        if interrupted or time.monotonic() < self._wanted_until:
+            return False
+        if not self._restarts.wanted(failed=returncode != 0, stalled=bool(self._stall)):
+            return False
+        delay = self._restarts.spend(ran)
+        if delay is None:
+            self.watcher.note(f"not restarting: --max-restarts {self._restarts.most} is used up")
+            return False
+        self._clear("the command has ended")
+        self.watcher.note(f"restart {self._restarts.used} of {self._restarts.most} in {spell(delay)}")
+        return not self._wait(lambda: self._wanted_until == math.inf, delay)
+
+    def _clear(self, why: str) -> None:
+        """End the command and all its descendants."""
+        family = ProcessTree([os.getpid()])
+
+        def gone() -> bool:
+            return not family.living({self._witness.pid, *self._strangers}) and not self._running()
+
+        def send(*numbers: int) -> None:
+            members = family.living({self._witness.pid, *self._strangers})
+            family.send(*numbers)
+            for number in numbers if self.pid not in members else ():
+                self._send(number)
+
+        if saving := self.watcher.save_evidence():
+            self._wait(saving.done, EVIDENCE_WAIT + 1, pace=_BUSY / 4)
+        if gone():
+            return
+        self.watcher.note(f"{why}: sending SIGTERM" if self._running() else "sending SIGTERM to what is left")
+        send(*TERMINATE)
+        if self._wait(gone, KILL_AFTER):
+            return
+        self.watcher.note(f"still running after {spell(KILL_AFTER)}: sending SIGKILL")
+        for _ in range(int(KILL_AFTER / _BUSY)):  # Again, for children that were forked meanwhile.
+            send(signal.SIGKILL)
+            if self._wait(gone, _BUSY):
+                return
+
+    def _running(self) -> bool:
+        return self._returncode is None
+
+    def _wait(self, done: Callable[[], object], timeout: float = math.inf, pace: float = _BUSY) -> bool:
+        """Serves signals and children until `done`, or returns False after the timeout."""
+        deadline = time.monotonic() + timeout
+        while not done():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            arrival = self._inbox.take(min(left, pace))
+            if arrival.number != signal.SIGCHLD:
+                self._relay(arrival)
+            # Signals first: after Ctrl-C we must know why the command died before we learn that it did.
+            while pending := signal.sigpending() & {signal.SIGTERM, *_INTERRUPTS, *self._drain_on}:
+                self._relay(Arrival(signal.sigwait(pending)))
+            self._reap()
+            self._witness.tidy()
+        return True
+
+    def _relay(self, arrival: Arrival) -> None:
+        number = arrival.number
+        self._understand(number)
+        shared = (self._witness.saw(number) or arrival.from_terminal) and number not in self._unshared
+        self._unshared.discard(number)
+        if number not in self._drain_on and not (shared and self._in_our_group()):
+            self._send(number)
+
+    def _understand(self, number: int) -> None:
+        reason = f"the sidecar got {name_of(number)}"
+        if number in self._drain_on:
+            self.watcher.signalled(reason, self._grace)
+            self.stop(self._grace)
+        elif number == signal.SIGTERM:
+            self.watcher.signalled(reason, math.inf)
+            self.expect_end(math.inf)
+        elif number in _INTERRUPTS and signal.getsignal(number) is not signal.SIG_IGN:
+            # A REPL survives Ctrl-C and a server reloads on SIGHUP, so nobody is draining yet.
+            self._last_interrupt = number
+            self.watcher.interrupted(reason, self._grace if number == signal.SIGINT else 1.0)
+            if number == signal.SIGINT or not self._running():
+                self.expect_end(self._grace if self._running() else math.inf)
+        elif number in JOB_CONTROL:
+            self._suspend = number, time.monotonic() + _SUSPENDS_WITHIN
+        elif number == signal.SIGCONT:
+            self._suspend = 0, -math.inf
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, _WAIT_FLAGS))[0]:
+                pid, status = found
+                is_command = pid == self.pid and self._running()
+                if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                    self._stopped = os.WIFSTOPPED(status) if is_command else self._stopped
+                elif is_command:
+                    self._returncode = os.waitstatus_to_exitcode(status)
+                    self.watcher.ended(self._returncode, self._stall)
+                else:
+                    self._witness.reaped(pid)
+                    self._strangers.discard(pid)
+                    self.watcher.reaped(pid, os.waitstatus_to_exitcode(status))
+        # After Ctrl-Z the shell waits for us to stop. A command that was stopped alone is `frozen`, and we go on.
+        number, until = self._suspend
+        if (self._stopped or not self._running()) and time.monotonic() < until:
+            self._suspend = 0, -math.inf
+            suffer(number)
+
+    def _in_our_group(self) -> bool:
+        try:
+            return os.getpgid(self.pid) == os.getpgrp()
+        except OSError:
+            return False
+
+    def _send(self, number: int) -> None:
+        if self._running():  # Until we reap it, its pid cannot be another's.
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, number)

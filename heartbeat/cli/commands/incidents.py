@@ -1,0 +1,110 @@
+"""`heartbeat incidents`."""
+
+from typing import Annotated, Any
+
+from rich.text import Text
+
+from heartbeat.cli.asking import Groups, Json, ServerOptions
+from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile
+from heartbeat.cli.output import local_time, write_json
+from heartbeat.cli.render.events import EventLines
+from heartbeat.cli.render.stacks import stacks_json, stacks_lines
+from heartbeat.cli.render.status import worker_table
+from heartbeat.cli.render.terminal import Column, Terminal, badge, plain, state_text
+from heartbeat.cli.signatures import Argument
+from heartbeat.core.errors import NotFoundError
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.view import as_json, timestamp
+
+_COLUMNS = [
+    Column("ID"),
+    Column("TIME", spare=2),
+    Column("GROUP", spare=1),
+    Column("STATE"),
+    Column("SUMMARY"),
+]
+
+
+def incidents(
+    id: Annotated[
+        str | None,
+        Argument(metavar="[ID]", help="Show this one with its evidence; `last` is the newest."),
+    ] = None,
+    group: Groups = None,
+    json: Json = False,
+    server: Server = None,
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_server_name: TlsServerName = None,
+) -> None:
+    """List the incidents, newest first, or show the evidence of one.
+
+    \b
+    Examples:
+      heartbeat incidents
+      heartbeat incidents last --group train
+    """
+    terminal = Terminal()
+    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+        if id in (None, "last"):
+            found = [incident for incident in connection.incidents() if not group or incident.group in group]
+            if id is None:
+                if json:
+                    write_json({"incidents": [_heading(incident) for incident in found]})
+                else:
+                    terminal.show(_listing(terminal, found))
+                return connection.finish()
+            if not found:
+                raise NotFoundError("there are no incidents")
+            id = found[0].id
+        incident = connection.incident(id)
+    if json:
+        write_json(_heading(incident) | _evidence(incident))
+    else:
+        terminal.show(_report(terminal, incident))
+    return None
+
+
+def _heading(incident: Incident) -> dict[str, Any]:
+    names = "id", "time", "group", "state", "summary", "culprits", "folder"
+    return {name: getattr(incident, name) for name in names} | {"time": timestamp(incident.time)}
+
+
+def _evidence(incident: Incident) -> dict[str, Any]:
+    return {
+        "workers": [as_json(worker) for worker in incident.workers],
+        "stacks": [stacks_json(stacks) for stacks in incident.stacks],
+        "events": [as_json(event) for event in incident.events],
+    }
+
+
+def _listing(terminal: Terminal, found: list[Incident]) -> list[Text]:
+    rows = [
+        [
+            plain(one.id),
+            plain(local_time(one.time)),
+            plain(one.group),
+            state_text(one.state),
+            plain(one.summary),
+        ]
+        for one in found
+    ]
+    return terminal.table(_COLUMNS, rows) if rows else [plain("No incidents.")]
+
+
+def _report(terminal: Terminal, incident: Incident) -> list[Text]:
+    sentence = plain(f"{incident.group}: {incident.summary}", "bold")
+    lines = terminal.hang(Text.assemble(badge(incident.state), "  "), sentence)
+    lines += [plain(f"{local_time(incident.time)}  {incident.folder or incident.id}", "dim")]
+    events = EventLines(terminal)
+    sections = {
+        "Workers": worker_table(terminal, incident.workers, incident.time) if incident.workers else [],
+        "Stacks": stacks_lines(terminal, incident.stacks),
+        "Events": [line for lines in events.of(incident.events) for line in lines],
+    }
+    for title, body in sections.items():
+        if body:
+            lines += [Text(), plain(title, "bold underline"), *body]
+    return lines

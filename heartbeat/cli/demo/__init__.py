@@ -1,0 +1,1 @@
+"""Private: the fleet of `heartbeat demo`, and the faults played on it."""

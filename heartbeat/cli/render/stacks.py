@@ -1,0 +1,85 @@
+"""Stacks as text and as JSON."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.text import Text
+
+from heartbeat.cli.render.folding import fold_stacks
+from heartbeat.cli.render.terminal import Terminal, plain
+from heartbeat.core.model.stacks import Frame, Process, Stacks
+from heartbeat.core.model.view import timestamp
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.text import count, fold
+
+
+def stacks_json(stacks: Stacks) -> dict[str, Any]:
+    return asdict(stacks) | {"time": timestamp(stacks.time) if stacks.time else None}
+
+
+def stacks_lines(terminal: Terminal, found: Sequence[Stacks]) -> list[Text]:
+    """One worker in full; several with equal stacks together, the rarest first."""
+    lines = _single(terminal, found[0]) if len(found) == 1 else _folded(terminal, found)
+    errors = defaultdict(list)
+    for stacks in found:
+        if stacks.error:
+            errors[stacks.error].append(stacks.worker)
+    for error, workers in errors.items():
+        lines += [Text(), *terminal.hang(plain(f"{fold(workers)}: ", "bold"), plain(error, "yellow"))]
+    return lines[1:]
+
+
+def _single(terminal: Terminal, stacks: Stacks) -> list[Text]:
+    lines = []
+    if stacks.location:
+        lines += [Text(), *terminal.hang("", plain(f"{stacks.worker} is at {stacks.location}", "bold"))]
+    processes = {process.pid: process for process in stacks.processes}
+    for pid in dict.fromkeys([*processes, *(thread.pid for thread in stacks.threads)]):
+        process = processes.get(pid, Process(pid=pid))
+        lines += [Text(), *terminal.hang(plain(f"Process {pid}  ", "bold"), plain(process.command))]
+        if process.status:
+            lines += terminal.hang("  ", plain(_condition(process), "dim"))
+        for thread in (thread for thread in stacks.threads if thread.pid == pid):
+            title = f"Thread {thread.name or thread.id}" + (", holds the GIL" if thread.holds_gil else "")
+            lines += terminal.hang("  ", plain(title, "cyan"))
+            lines += _frames(terminal, "    ", thread.frames, {stacks.location})
+    return lines
+
+
+def _folded(terminal: Terminal, found: Sequence[Stacks]) -> list[Text]:
+    lines = []
+    locations = {stacks.location for stacks in found}
+    for same in fold_stacks(found):
+        who = fold(same.workers) + (f" ({len(same.workers):,} workers)" if same.workers[1:] else "")
+        threads = fold(same.thread_names, most=3) or count(same.threads, "thread")
+        lines += [Text(), *terminal.hang(plain(f"{who}  ", "bold"), plain(threads, "cyan"))]
+        lines += _frames(terminal, "  ", same.frames, locations)
+    odd = defaultdict(list)
+    for stacks in found:
+        for status in {process.status for process in stacks.processes} - {"running", "sleeping", ""}:
+            odd[status].append(stacks.worker)
+    for status, workers in odd.items():
+        lines += [
+            Text(),
+            *terminal.hang(plain(f"{fold(workers)}: ", "bold"), plain(f"a process is {status}")),
+        ]
+    return lines
+
+
+def _frames(terminal: Terminal, indent: str, frames: Sequence[Frame], own: set[str]) -> list[Text]:
+    lines = []
+    for frame in frames:
+        place = f"{frame.file}:{frame.line}"
+        marked = place in own or place.rpartition("/")[2] in own
+        text = Text.assemble(
+            plain(frame.function, "bold" * marked), " ", plain(place, "bold" if marked else "dim")
+        )
+        lines += terminal.hang(indent[:-2] + ("> " if marked else "  "), text)
+    return lines
+
+
+def _condition(process: Process) -> str:
+    status = f"{process.status} in {process.waits_in}" if process.waits_in else process.status
+    return f"{status}, {spell(process.cpu_seconds)} of CPU, {process.memory_bytes / 1e6:,.0f} MB"

@@ -1,0 +1,1 @@
+"""Private: the verdict on a group: who is to blame, and who only waits."""

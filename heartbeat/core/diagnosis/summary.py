@@ -1,0 +1,88 @@
+"""The one sentence about a group."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from heartbeat.core.diagnosis.laggards import quiet
+from heartbeat.core.model.states import TABLE, State
+from heartbeat.core.model.verdict import Member
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.text import count, fold, natural, printable
+
+_MOST_TOLD = 2
+_DETAIL_LENGTH = 160
+
+
+def who(members: Sequence[Member]) -> str:
+    hosts = fold((member.host for member in members if member.host), 3)
+    return fold((member.name for member in members), 4) + (f" on {hosts}" if hosts else "")
+
+
+def failures(members: Sequence[Member], now: float) -> str:
+    """What is wrong with each, or with each kind if they are many."""
+    kinds: dict[State, list[Member]] = {}
+    for member in members:
+        kinds.setdefault(member.outage.state if member.outage else member.report.state, []).append(member)
+    parts = []
+    for state, alike in sorted(kinds.items(), key=lambda kind: -TABLE[kind[0]].urgency):
+        if len(alike) > _MOST_TOLD or state is State.UNREACHABLE:
+            parts.append(f"{who(alike)} {_trouble(alike, now)}")
+        else:
+            parts += [
+                f"{who([m])} {_trouble([m], now)}" for m in sorted(alike, key=lambda m: natural(m.name))
+            ]
+    return "; ".join(parts)
+
+
+def stuck(members: Sequence[Member], now: float) -> str:
+    """`stuck in data for 12 s at train.py:44`, with as much of it as they have in common."""
+    first = members[0].report
+    seconds = min((m.report.silence or quiet(m)) + max(now - m.seen_at, 0.0) for m in members)
+    phase = _shared(member.report.phase for member in members)
+    location = _shared(member.report.location for member in members)
+    where = f" in {phase}" if phase else " at start-up" if first.progress_age is None else ""
+    return f"stuck{where} for {spell(seconds)}" + (f" at {location}" if location else "")
+
+
+def census(states: Counter[State], noun: str) -> str:
+    """`3 workers healthy, 1 idle`."""
+    (state, number), *rest = sorted(states.items(), key=lambda item: (-item[1], item[0]))
+    return ", ".join([f"{count(number, noun)} {state}", *(f"{n} {other}" for other, n in rest)])
+
+
+def slow(stragglers: Mapping[str, float], members: Sequence[Member]) -> str:
+    worst = max(members, key=lambda member: stragglers[member.name])
+    others = f", and so are {count(len(members) - 1, 'other')}" if len(members) > 2 else ""
+    if len(members) == 2:
+        others = f", and so is {next(member.name for member in members if member is not worst)}"
+    return f"{who([worst])} is a straggler ({stragglers[worst.name]:.1f}x slower){others}"
+
+
+def _trouble(members: Sequence[Member], now: float) -> str:
+    first = members[0]
+    if first.outage and first.outage.state is State.UNREACHABLE:
+        return f"unreachable for {spell(now - first.outage.since)}" + _detail(
+            member.outage.reason if member.outage else "" for member in members
+        )
+    report = first.report
+    if report.state is State.STALLED:
+        return stuck(members, now)
+    if report.state is State.FROZEN:
+        phase = _shared(member.report.phase for member in members)
+        seconds = report.state_age + now - first.seen_at
+        return (
+            "frozen" + (f" in {phase}" if phase else "") + (f" for {spell(seconds)}" if seconds >= 1 else "")
+        )
+    if report.state is State.FINISHED:
+        return "finished before the others"
+    return report.state + _detail(member.report.reason for member in members)
+
+
+def _detail(reasons: Iterable[str]) -> str:
+    reason = _shared(reasons)
+    return f" ({printable(reason, _DETAIL_LENGTH)})" if reason else ""
+
+
+def _shared(texts: Iterable[str]) -> str:
+    different = set(texts)
+    return different.pop() if len(different) == 1 else ""

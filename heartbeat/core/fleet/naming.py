@@ -1,0 +1,59 @@
+"""Which name a newly reported incarnation gets: its own, that of the one it succeeds, or its own with a suffix."""
+
+from heartbeat.core.fleet.entries import Entry, WatchedTarget
+from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import ENDED
+
+_SKEW = 1.0  # Between ages that came from different agents.
+
+
+def name_for(board: Board, link: WatchedTarget, report: Report, now: float) -> str | None:
+    """Whoever is listed under that name gives it up. None: the report is of one that has been succeeded."""
+    names = [report.name, f"{report.name}@{link.target.name}", f"{report.name}@{report.incarnation}"]
+    if board.find(report.group, names[1]):  # A suffix, once given, outlasts a restart.
+        del names[0]
+    for name in names:
+        holder = board.find(report.group, name)
+        if holder is None:
+            return name
+        if report.incarnation == holder.report.incarnation:
+            # The same process, through another address; or a source that uses one id on every host.
+            if _is_out_of_sight(holder):
+                return name
+        elif holder.link is link:
+            if holder.ended or holder.report.incarnation not in link.sample.reports:
+                return name if report.state not in ENDED or _began(report, now) > _began_of(holder) else None
+            if report.state in ENDED:
+                return None
+        elif not _overlap(holder, report, now):
+            # Agents go on reporting an ending after its name has passed to a later incarnation.
+            return name if report.state not in ENDED or _began(report, now) > _began_of(holder) else None
+    return None
+
+
+def _is_out_of_sight(holder: Entry) -> bool:
+    return holder.unconfirmed or holder.link.outage is not None or not holder.link.watched
+
+
+def _began(report: Report, seen_at: float) -> float:
+    return seen_at - report.age
+
+
+def _began_of(holder: Entry) -> float:
+    return _began(holder.report, holder.seen_at)
+
+
+def _overlap(holder: Entry, report: Report, now: float) -> bool:
+    """Whether both are known to have lived at once, which makes them two workers and not a restart."""
+    lives = report.state not in ENDED
+    if holder.ended:
+        holder_until = holder.seen_at - holder.report.state_age
+    elif _is_out_of_sight(holder):
+        return False
+    elif lives:
+        return True
+    else:
+        holder_until = now
+    until = now if lives else now - report.state_age
+    return min(until, holder_until) - max(_began(report, now), _began_of(holder)) > _SKEW

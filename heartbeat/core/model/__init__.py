@@ -1,0 +1,1 @@
+"""Private: the data that passes between the parts."""

@@ -1,0 +1,34 @@
+"""The evidence kept about one failure."""
+
+from dataclasses import dataclass
+
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import State
+from heartbeat.core.model.view import Event, Worker
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    """In a listing, `workers`, `stacks` and `events` are empty."""
+
+    id: str
+    time: float
+    group: str
+    state: State
+    summary: str
+    culprits: tuple[str, ...] = ()
+    folder: str = ""
+    workers: tuple[Worker, ...] = ()
+    stacks: tuple[Stacks, ...] = ()
+    events: tuple[Event, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Availability:
+    """How one worker fared over a span of time. Time when it was not watched, or had finished, is in neither."""
+
+    worker: str
+    group: str
+    up_seconds: float
+    failing_seconds: float
+    failures: int

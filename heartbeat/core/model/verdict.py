@@ -1,0 +1,73 @@
+"""What goes into the diagnosis of a group, and what comes out."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import ENDED, Flag, State
+
+
+class Outage(Struct, frozen=True, gc=False):
+    """Why an agent is not heard."""
+
+    state: State  # Suspect or unreachable.
+    reason: str
+    since: float
+
+
+class Verdict(Struct, frozen=True, gc=False):
+    state: State
+    reason: str = ""  # Empty: the reason in the agent's latest report stands.
+    waiting_for: tuple[str, ...] = ()
+    flags: tuple[Flag, ...] = ()
+
+
+class Member(Struct, frozen=True, kw_only=True, gc=False):
+    """One worker of a group, as the monitor knows it."""
+
+    name: str  # Unique in the group.
+    host: str
+    report: Report
+    seen_at: float  # When the report came, on the monitor's clock.
+    outage: Outage | None = None
+    held: bool = False
+    shown: State | None = None  # The state last published for this incarnation.
+
+    def alone(self) -> Verdict:
+        """The verdict that needs no look at the peers."""
+        report = self.report
+        if report.state in ENDED:
+            return Verdict(report.state, flags=tuple(flag for flag in report.flags if flag is not Flag.HELD))
+        flags = report.flags
+        if self.held and Flag.HELD not in flags:
+            flags = (*flags, Flag.HELD)
+        state, reason = (self.outage.state, self.outage.reason) if self.outage else (report.state, "")
+        if self.held and state in _SUSPENDED:
+            return Verdict(State.HEALTHY, f"held; it would be {state} otherwise", flags=flags)
+        return Verdict(state, reason, flags=flags)
+
+
+# A debugger can cause any of these, the last one by stopping a server that is its own agent.
+_SUSPENDED = frozenset({State.STALLED, State.FROZEN, State.UNHEALTHY, State.SUSPECT, State.UNREACHABLE})
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    state: State
+    summary: str
+    culprits: tuple[str, ...] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # Where they differ from `Member.alone`.
+    missing: tuple[str, ...] = ()  # Ranks that no watched agent has seen.
+    unsettled: bool = False  # Time alone can change it: diagnose again soon.
+
+
+class GroupAdvice(Struct, frozen=True, kw_only=True):
+    """A fleet monitor's diagnosis, as it sends it back to one agent."""
+
+    group: str
+    size: int  # Workers of the group that the monitor sees.
+    state: State
+    summary: str
+    culprits: tuple[str, ...] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # By incarnation; this agent's only.
+    draining: tuple[str, ...] = ()  # The incarnations that should stop, because a peer was told to.

@@ -1,0 +1,1 @@
+"""Private: durations, targets and shards as people write them."""

@@ -1,0 +1,1 @@
+"""Private: when to act: rules, their budget, leases and restarts."""

@@ -1,0 +1,1 @@
+"""Private: judging one worker, and an agent's table of workers."""

@@ -1,0 +1,212 @@
+"""The verdict on one worker, from what its own agent can see. docs/states.md gives the rules in order."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from heartbeat.core.limits import REASON_LENGTH
+from heartbeat.core.model.observation import Activity, Ending, Observation, Role
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import ENDED, Flag, State
+from heartbeat.core.parsing.durations import spell
+from heartbeat.core.progress.deadline import Gaps
+from heartbeat.core.progress.numeric import NumericHealth, Plateau
+from heartbeat.core.progress.pace import Pace, is_detour
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.silence import Silence, Silences
+from heartbeat.core.text import printable
+
+__all__ = ["Judge", "JudgeSettings", "Plateau"]
+
+_AT_REST = frozenset({State.STALLED, State.FROZEN, *ENDED})
+
+
+@dataclass(frozen=True, slots=True)
+class JudgeSettings:
+    startup_timeout: float = 600.0
+    stall_timeout: float | None = None
+    plateau: Plateau | None = None
+    checkpoint_interval: float | None = None
+
+
+class _Ruling(NamedTuple):
+    state: State
+    reason: str
+    actionable: bool = False
+
+
+class Judge:
+    """Judges each incarnation of one worker in turn. Only the long gaps that it has learned carry over."""
+
+    _ruling: _Ruling | None
+    _silence: Silence | None
+    _ending: Ending | None
+
+    def __init__(self, settings: JudgeSettings, learned: object = None) -> None:
+        self.stuck_thread = 0
+        self._settings = settings
+        self._gaps = Gaps(learned)
+        self._begin("")
+
+    def learned(self) -> dict[str, object]:
+        return self._gaps.learned()
+
+    def judge(
+        self, seen: Observation, now: float, pauses: Pauses, *, draining: str = "", held: bool = False
+    ) -> Report:
+        """`draining` is why the worker was told to stop, if it was."""
+        if seen.incarnation != self._incarnation:
+            self._begin(seen.incarnation)
+        if self._ruling and self._ruling.state in ENDED:
+            ruling = self._ruling
+        elif seen.ending:
+            ruling = _ended(seen, seen.ending, draining)
+            self._ending, self._since = seen.ending, min(seen.ending.at, now)
+        else:
+            self._silence = self._listen(seen, now, pauses, draining=bool(draining), held=held)
+            ruling = self._living(seen, now, pauses, draining)
+            if self._ruling is None or ruling.state is not self._ruling.state:
+                self._since = now
+        self._ruling = ruling
+        self._pace.note(seen, now, idle=ruling.state is State.IDLE)
+        if ruling.state in _AT_REST:
+            self._pace.interrupt()
+        self.stuck_thread = self._silence.activity.thread if self._silence else 0
+        return self._report(seen, ruling, now, pauses, held)
+
+    def _begin(self, incarnation: str) -> None:
+        settings = self._settings
+        self._incarnation = incarnation
+        self._silences = Silences(self._gaps, settings.startup_timeout, settings.stall_timeout)
+        self._pace = Pace()
+        self._numeric = NumericHealth(settings.plateau, settings.checkpoint_interval)
+        self._ruling = self._silence = self._ending = None
+        self._since = 0.0
+        self._stopped_at: float | None = None
+        self._continued_at = float("-inf")
+
+    def _listen(
+        self, seen: Observation, now: float, pauses: Pauses, *, draining: bool, held: bool
+    ) -> Silence | None:
+        """The silence that the worker must answer for, if it owes any progress."""
+        if seen.stopped or self._stopped_at is not None:
+            self._silences.excuse(now)
+            self._continued_at = now
+        if not seen.stopped:
+            self._stopped_at = None
+        elif self._stopped_at is None:
+            self._stopped_at = now
+        if held:
+            self._silences.discard(now)
+        if not seen.expects_progress or seen.role is Role.LAUNCHER:
+            return None
+        patience = self._settings.startup_timeout
+        if seen.progress_at is None and not seen.activities and seen.role is not Role.CHILD:
+            since = max(seen.started_at, seen.expected_since or seen.started_at, self._continued_at)
+            waited = pauses.watched(since, now)
+            return Silence(Activity("", seen.started_at), waited, max(patience, seen.least_deadline))
+        silence = self._silences.worst(seen, now, pauses)
+        if silence and (draining or seen.stopping) and silence.deadline < patience:
+            # Its last checkpoint is not its usual work, and whoever told it to stop keeps the time.
+            return Silence(silence.activity, silence.seconds, patience)
+        return silence
+
+    def _living(self, seen: Observation, now: float, pauses: Pauses, draining: str) -> _Ruling:
+        silence = self._silence
+        if self._stopped_at is not None:
+            sure = self._sure(silence, pauses.watched(self._stopped_at, now))
+            return _Ruling(State.FROZEN, "stopped by the operating system", sure)
+        if seen.failure:
+            return _Ruling(State.UNHEALTHY, seen.failure, actionable=True)
+        if silence and silence.overdue:
+            return _Ruling(State.STALLED, _stall(seen, silence), self._sure(silence, silence.seconds))
+        if draining or seen.stopping:
+            return _Ruling(State.DRAINING, draining or "says that it is shutting down")
+        if not seen.expects_progress or seen.role is Role.LAUNCHER:
+            return _Ruling(State.HEALTHY, "alive")
+        if silence is None:
+            return _Ruling(State.IDLE, "waiting for work")
+        if seen.progress_at is None:
+            return _Ruling(State.STARTING, "no progress yet")
+        if silence.activity.idle:
+            return _Ruling(State.IDLE, f"waiting for work, with a backlog of {seen.backlog}")
+        return _Ruling(State.HEALTHY, "making progress")
+
+    def _sure(self, silence: Silence | None, seconds: float) -> bool:
+        """Whether being stopped for so long is ground to end the worker. A learned deadline never is."""
+        patience = self._settings.startup_timeout
+        if silence is None:
+            return seconds > (self._settings.stall_timeout or patience)
+        if not silence.learned:
+            return seconds > silence.deadline
+        return seconds > (patience if silence.deadline < patience else silence.deadline + patience)
+
+    def _report(self, seen: Observation, ruling: _Ruling, now: float, pauses: Pauses, held: bool) -> Report:
+        silence, pace, ending, checkpoint = self._silence, self._pace, self._ending, seen.checkpoint
+        flags = self._numeric.flags(seen, now, pauses)
+        reason = ruling.reason
+        if not ending and (flags or seen.status):
+            reason = "; ".join(filter(None, (reason, seen.status, *flags.values())))
+        if silence and not ending:
+            phase = silence.activity.phase
+        else:
+            phase = next((activity.phase for activity in seen.activities), "")
+        ranked = seen.role not in (Role.LAUNCHER, Role.CHILD)
+        return Report(
+            name=seen.name,
+            group=seen.group,
+            incarnation=seen.incarnation,
+            state=ruling.state,
+            reason=printable(reason, REASON_LENGTH),
+            state_age=max(now - self._since, 0.0),
+            flags=(*flags, Flag.HELD) if held and not ending else tuple(flags),
+            pid=seen.pid,
+            age=max(now - seen.started_at, 0.0),
+            rank=seen.rank if ranked else None,
+            world_size=seen.world_size if ranked else 0,
+            local_world_size=seen.local_world_size if ranked else 0,
+            lockstep=seen.lockstep and ranked,
+            launcher=seen.role is Role.LAUNCHER,
+            step=seen.step,
+            steps_per_second=0.0 if ruling.state in _AT_REST else pace.steps_per_second(now),
+            phase=phase,
+            progress_age=None if seen.progress_at is None else max(now - seen.progress_at, 0.0),
+            deadline=silence.deadline if silence and not ending else 0.0,
+            silence=silence.seconds if silence and not ending else 0.0,
+            declared=bool(silence and silence.declared),
+            actionable=ruling.actionable and not held,
+            position=seen.position,
+            detour=is_detour(phase, seen),
+            detoured=pace.detoured(seen),
+            idle_share=pace.idle_share,
+            compute_seconds=pace.compute_seconds,
+            wait_seconds=pace.wait_seconds,
+            signal=ending.signal if ending else 0,
+            raised=bool(ending and ending.raised),
+            numbers=seen.numbers,
+            phase_seconds={name: totals.seconds for name, totals in seen.phases.items()},
+            nonfinite=seen.nonfinite,
+            checkpoint_step=checkpoint.step if checkpoint else None,
+            checkpoint_age=max(now - checkpoint.at, 0.0) if checkpoint else None,
+        )
+
+
+def _ended(seen: Observation, ending: Ending, draining: str) -> _Ruling:
+    if draining:
+        return _Ruling(
+            State.FINISHED, f"ended as told ({ending.detail})" if ending.detail else "ended as told"
+        )
+    # A pool ends its idle processes however it likes. An exception, though, closes every phase on its way out.
+    at_rest = all(activity.idle for activity in seen.activities) and (ending.signal or not ending.raised)
+    if ending.clean or (seen.role is Role.CHILD and at_rest):
+        return _Ruling(State.FINISHED, ending.detail or "ended cleanly")
+    return _Ruling(State.CRASHED, ending.detail or "died", actionable=True)
+
+
+def _stall(seen: Observation, silence: Silence) -> str:
+    activity, lasted, deadline = silence.activity, spell(silence.seconds), spell(silence.deadline)
+    if seen.progress_at is None and not seen.activities:
+        return f"no progress in the {lasted} since it started (start-up timeout {deadline})"
+    if activity.idle:
+        return f"idle for {lasted} with a backlog of {seen.backlog} (deadline {deadline})"
+    where = f" in phase {activity.phase}" if activity.phase else ""
+    return f"no progress{where} for {lasted} (deadline {deadline})"

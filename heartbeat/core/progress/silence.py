@@ -1,0 +1,125 @@
+"""How long each thread of one incarnation has been silent, and how long it may be."""
+
+from typing import NamedTuple
+
+from heartbeat.core.limits import PHASE_NAMES
+from heartbeat.core.model.observation import Activity, Observation, Role
+from heartbeat.core.progress.deadline import NOTABLE_GAP, Gaps, from_mean
+from heartbeat.core.progress.pauses import Pauses
+
+_ENOUGH_HISTORY = 3
+# Time spent waiting for peers is learned apart, so that another rank's stall does not lengthen the deadlines
+# for this one's own work. No phase can have this name.
+_FOR_PEERS = "\0peers"
+
+
+class Silence(NamedTuple):
+    activity: Activity
+    seconds: float
+    deadline: float
+    declared: bool = False
+    learned: bool = False
+
+    @property
+    def overdue(self) -> bool:
+        return self.seconds > self.deadline
+
+
+class Silences:
+    """Follows the open phases from one observation to the next, and teaches `gaps` those that ended well."""
+
+    def __init__(self, gaps: Gaps, startup_timeout: float, stall_timeout: float | None) -> None:
+        self._gaps = gaps
+        self._startup_timeout = startup_timeout
+        self._stall_timeout = stall_timeout
+        self._open: dict[tuple[int, str, float], tuple[Silence, bool]] = {}
+        self._watched: dict[str, int] = {}  # Gaps whose end was seen, by phase.
+        self._joined_late: bool | None = None
+        self._counts_from = self._teaches_from = float("-inf")
+
+    def excuse(self, now: float) -> None:
+        """The worker could not run until `now`: its silence begins anew."""
+        self._counts_from = self._teaches_from = now
+
+    def discard(self, now: float) -> None:
+        """The gaps that are open at `now` say nothing about the worker's habits."""
+        self._teaches_from = now
+
+    def worst(self, seen: Observation, now: float, pauses: Pauses) -> Silence | None:
+        """The activity nearest to its deadline, or furthest past it. None if the worker has nothing to do."""
+        if self._joined_late is None:
+            self._joined_late = pauses.watched(seen.started_at, now) < now - seen.started_at - NOTABLE_GAP
+        activities = _owing(seen)
+        keys = [(activity.thread, activity.phase, activity.progress_at) for activity in activities]
+        ended, self._open = self._open, {}
+        for key in ended.keys() - keys:
+            self._learn(*ended[key], seen, now, pauses)
+        worst = None
+        for key, activity in zip(keys, activities, strict=True):
+            silence = self._measure(activity, seen, now, pauses)
+            self._open[key] = (silence, seen.position.in_collective)
+            if worst is None or silence.seconds - silence.deadline > worst.seconds - worst.deadline:
+                worst = silence
+        return worst
+
+    def _learn(self, last: Silence, for_peers: bool, seen: Observation, now: float, pauses: Pauses) -> None:
+        phase, began = last.activity.phase, last.activity.progress_at
+        if phase in self._watched or len(self._watched) <= 2 * PHASE_NAMES:
+            self._watched[phase] = self._watched.get(phase, 0) + 1
+        if now - began <= NOTABLE_GAP or began <= self._teaches_from or seen.progress_at is None:
+            return
+        seconds = max(last.seconds, pauses.watched(began, now) - max(now - seen.progress_at, 0.0))
+        if for_peers:
+            self._gaps.add(_FOR_PEERS, seconds, now, seen.position.beats)
+        else:
+            self._gaps.add(phase, seconds, now, self._history(last.activity, seen))
+
+    def _measure(self, activity: Activity, seen: Observation, now: float, pauses: Pauses) -> Silence:
+        seconds = pauses.watched(max(activity.progress_at, self._counts_from), now)
+        begun = seen.progress_at is not None
+        if declared := activity.timeout or (begun and (seen.timeout or self._stall_timeout)):
+            return Silence(activity, seconds, declared, declared=True)
+        history = self._history(activity, seen)
+        deadline = max(self._gaps.deadline(activity.phase, now, history), seen.least_deadline)
+        if history < _ENOUGH_HISTORY and not activity.idle:
+            return Silence(activity, seconds, max(self._startup_timeout, deadline))
+        if seen.position.in_collective:
+            deadline = max(deadline, self._gaps.deadline(_FOR_PEERS, now, seen.position.beats))
+        if self._joined_late and self._watched.get(activity.phase, 0) < _ENOUGH_HISTORY and not activity.idle:
+            deadline = max(deadline, from_mean(_mean_gap(activity, seen)))
+        return Silence(activity, seconds, deadline, learned=True)
+
+    def _history(self, activity: Activity, seen: Observation) -> int:
+        """How many gaps the phase has had. The worker's own counts cover those too short to be sampled."""
+        if activity.phase:
+            totals = seen.phases.get(activity.phase)
+            counted = max(activity.advances, totals.completed if totals else 0)
+            return max(counted, self._watched.get(activity.phase, 0))
+        # A few different phases in a row are a start-up, not yet a loop.
+        rounds = max([seen.position.beats, *(totals.completed for totals in seen.phases.values())])
+        return rounds - 1 if seen.phases else max(rounds - 1, self._watched.get("", 0))
+
+
+def _owing(seen: Observation) -> list[Activity]:
+    """The activities that owe progress."""
+    if not seen.activities and (seen.progress_at is None or seen.role is Role.CHILD):
+        return []
+    progress_at = seen.started_at if seen.progress_at is None else seen.progress_at
+    if not seen.activities:
+        return [Activity("", progress_at)]
+    if busy := [activity for activity in seen.activities if not activity.idle]:
+        return busy
+    if seen.backlog > 0:
+        first = seen.activities[0]
+        return [
+            Activity(first.phase, max(progress_at, seen.backlog_since), first.timeout, True, first.thread)
+        ]
+    return []
+
+
+def _mean_gap(activity: Activity, seen: Observation) -> float:
+    totals = seen.phases.get(activity.phase)
+    if totals and totals.completed:
+        return totals.seconds / totals.completed
+    rounds = max([1, activity.advances, seen.position.beats, *(t.completed for t in seen.phases.values())])
+    return (activity.progress_at - seen.started_at) / rounds

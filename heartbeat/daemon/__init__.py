@@ -1,0 +1,1 @@
+"""Private: wires an agent, a monitor and their servers into one process."""

@@ -1,0 +1,160 @@
+"""What `run`, `agent` and `monitor` have in common: addresses, credentials, a state folder and the servers."""
+
+import gc
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from heartbeat.core.errors import UsageError
+from heartbeat.core.model.states import FAILING
+from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT
+from heartbeat.core.model.tuning import Tuning
+from heartbeat.core.model.view import Event, Kind, as_json
+from heartbeat.core.parsing.targets import parse_address
+from heartbeat.daemon.options import DaemonOptions
+from heartbeat.daemon.state_dir import claim_state_dir, coordinator_id
+from heartbeat.monitor.api.health import HealthService
+from heartbeat.monitor.api.service import MonitorService
+from heartbeat.monitor.history.history import RETENTION, History
+from heartbeat.monitor.monitor import Monitor
+from heartbeat.monitor.web.server import WebServer
+from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.guard import Guard, check_exposure
+from heartbeat.rpc.server import build_server
+from heartbeat.rpc.tls import ServerTls
+from heartbeat.system import addresses, logs
+from heartbeat.system.logs import log
+from heartbeat.v1 import heartbeat_pb2, monitor_pb2
+
+Role = Literal["run", "agent", "monitor"]
+
+_LOGGED_AT_ONCE = 20
+
+
+class Daemon:
+    """Making one checks and reserves everything, so that bad input is an error before anything starts."""
+
+    def __init__(self, role: Role, options: DaemonOptions, port_offset: int = 0) -> None:
+        # Under `run`, standard error is the command's.
+        logs.configure(options.log_format or "text", logging.WARNING if role == "run" else logging.INFO)
+        self._role = role
+        tls = None
+        if options.tls_cert or options.tls_key or options.tls_client_ca:
+            tls = ServerTls(options.tls_cert, options.tls_key, options.tls_client_ca)
+        calls_with_tls = options.tls_ca is not None
+        access = Access(
+            token_file=options.token_file,
+            tls_ca=options.tls_ca,
+            tls_cert=options.tls_cert if calls_with_tls else None,
+            tls_key=options.tls_key if calls_with_tls else None,
+            tls_server_name=options.tls_server_name,
+        )
+        protected = bool(options.insecure or options.token_file or options.tls_client_ca)
+        self._reserved = self._listen(options.listen, "--listen", DEFAULT_PORT, port_offset, protected)
+        self._http = self._listen(options.http, "--http", DEFAULT_HTTP_PORT, port_offset, protected)
+        self.address = addresses.bound_address(self._reserved)
+        self.http = addresses.bound_address(self._http)
+        self.guard = Guard(self.address, access.given_token, tls)
+        self.state_dir, self._lock = claim_state_dir(options.state_dir, role, self.address)
+        history = History(
+            self.state_dir, retention=options.history_retention or RETENTION, resumes=role != "run"
+        )
+        self.monitor = Monitor(
+            access=access,
+            coordinator=coordinator_id(history, self.address, self.state_dir) if role == "monitor" else "",
+            history=history,
+            incidents=self.state_dir and self.state_dir / "incidents",
+            embedded=role != "monitor",
+        )
+        if options.retention is not None:
+            self.monitor.configure(Tuning(retention=options.retention))
+        self._health = HealthService(self.monitor)
+        self._web = WebServer(self.monitor, self.guard)
+        self._server: grpc.aio.Server | None = None
+
+    async def start(self, pings: object | None = None) -> None:
+        """`pings` is the agent's part of HeartbeatService."""
+        service = MonitorService(self.monitor)
+        services: dict[Any, list[object]] = {
+            heartbeat_pb2.DESCRIPTOR.services_by_name["HeartbeatService"]: [pings, service],
+            monitor_pb2.DESCRIPTOR.services_by_name["MonitorService"]: [service],
+            health_pb2.DESCRIPTOR.services_by_name["Health"]: [self._health],
+        }
+        self.monitor.events.listen(self._log)
+        await self.monitor.start()
+        self._reserved.close()  # gRPC cannot be handed a socket.
+        self._server = build_server(self.address, self.guard, services)
+        await self._server.start()
+        await self._web.start(self._http)
+        log.info("%s: gRPC on %s, status page on http://%s/", self._role, self.address, self.http)
+        # What was imported stays for good, and a full collection that skips it is a much shorter pause.
+        gc.freeze()
+
+    async def stop(self) -> None:
+        self._health.close()
+        try:
+            await self.monitor.stop()
+            await self._web.stop()
+            if self._server is not None:
+                await self._server.stop(grace=0.3)
+        finally:
+            self.guard.close()
+            self.monitor.history.close()
+            if self._lock is not None:
+                os.close(self._lock)
+                self._lock = None
+
+    def _listen(self, given: str | None, flag: str, port: int, offset: int, protected: bool) -> socket.socket:
+        try:
+            address = (
+                parse_address(given, port, allow_zero=True) if given is not None else f"127.0.0.1:{port}"
+            )
+        except UsageError as error:
+            raise UsageError(f"{flag}: {error}") from None
+        if offset:
+            address = _shifted(address, offset, flag)
+        check_exposure(address, flag, protected=protected)
+        try:
+            return addresses.listen(address, flag)
+        except addresses.AddressTakenError:
+            if given is not None or self._role != "run":
+                raise
+        listener = addresses.listen("127.0.0.1:0", flag)
+        log.warning("%s is taken, so %s is %s", address, flag, addresses.bound_address(listener))
+        return listener
+
+    def _log(self, events: Sequence[Event]) -> None:
+        """A sidecar under `run` speaks only of trouble and of what it does."""
+        shown = [
+            event
+            for event in events
+            if event.kind is not Kind.STATE or event.previous or event.state in FAILING
+        ]
+        for event in shown[:_LOGGED_AT_ONCE]:
+            alarming = event.kind in (Kind.GROUP, Kind.FLEET) and event.state in FAILING
+            subject = "/".join(filter(None, (event.group, event.worker))) or "fleet"
+            log.log(
+                logging.WARNING if alarming and self._role != "run" else logging.INFO,
+                "%s %s: %s",
+                subject,
+                event.state or event.kind,
+                event.reason,
+                extra={"fields": {"event": as_json(event)}},
+            )
+        if len(shown) > _LOGGED_AT_ONCE:
+            log.info("and %d more events; see 'heartbeat events'", len(shown) - _LOGGED_AT_ONCE)
+
+
+def _shifted(address: str, offset: int, flag: str) -> str:
+    """Where `run` wraps each rank, each needs an address of its own."""
+    if addresses.unix_path(address) is not None:
+        return f"{address}.{offset}"
+    host, port = addresses.split(address)
+    if port + offset > 65535:
+        raise UsageError(f"{flag}: port {port} plus the local rank {offset} is over 65535; give a lower port")
+    return addresses.join(host, port and port + offset)

@@ -1,0 +1,1 @@
+"""Private: what a monitor serves to programs: gRPC, health checks and metrics."""

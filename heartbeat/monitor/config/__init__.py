@@ -1,0 +1,1 @@
+"""Private: the monitor's settings, and the reading of YAML and JSON files."""

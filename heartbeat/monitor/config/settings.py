@@ -1,0 +1,166 @@
+"""The monitor's settings. A key has the name of its flag, and both are read by the same code."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from heartbeat.core.errors import UsageError
+from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT, Target
+from heartbeat.core.model.tuning import SHORTEST_PERIOD, TICK, Tuning
+from heartbeat.core.parsing.durations import parse_duration
+from heartbeat.core.parsing.shards import Shard, parse_shard
+from heartbeat.core.parsing.targets import distinct, parse_address, parse_targets
+from heartbeat.core.policy.rules import ActionSettings
+from heartbeat.core.text import quote
+from heartbeat.monitor.config.text import decode, read_bytes
+from heartbeat.monitor.config.tree import Node, Place, parse_yaml
+from heartbeat.monitor.config.typed import Parsed, Reader, fields_of
+from heartbeat.monitor.discovery.formats import check_group
+from heartbeat.monitor.discovery.http import parse_url
+from heartbeat.monitor.discovery.names import parse_dns_name, parse_dns_server, parse_srv_name
+from heartbeat.monitor.discovery.spec import SourceSpec
+
+
+def _period(text: str) -> float:
+    if (seconds := parse_duration(text)) < SHORTEST_PERIOD:
+        raise UsageError(f"{quote(text)} is too short; the least is {SHORTEST_PERIOD * 1000:g}ms")
+    return seconds
+
+
+def _factor(text: str) -> float:
+    try:
+        if 1 < (factor := float(text)) <= 1000:
+            return factor
+    except ValueError:
+        pass
+    raise UsageError(f"{quote(text)} is not a factor; give a number above 1 and up to 1000, such as 1.5")
+
+
+def _exit_code(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 10 and int(text) <= 255):
+        raise UsageError(f"{quote(text)} is not an exit code; give a number from 0 to 255")
+    return int(text)
+
+
+def _address(default_port: int, text: str) -> str:
+    return parse_address(text, default_port, allow_zero=True)
+
+
+_Period = Annotated[float, Parsed(_period)]
+_Duration = Annotated[float, Parsed(parse_duration)]
+
+
+class GroupConfig(msgspec.Struct, frozen=True, rename="kebab"):
+    """What can be said of the whole fleet, and again of each group."""
+
+    targets: tuple[Annotated[Sequence[Target], Parsed(parse_targets)], ...] = ()
+    targets_file: tuple[Path, ...] = ()
+    dns: tuple[Annotated[Target, Parsed(parse_dns_name)], ...] = ()
+    dns_srv: tuple[Annotated[Target, Parsed(parse_srv_name)], ...] = ()
+    http_sd: tuple[Annotated[str, Parsed(parse_url)], ...] = ()
+    interval: _Period | None = None
+    timeout: _Period | None = None
+    retention: Annotated[float, Parsed(partial(parse_duration, allow_zero=True))] | None = None
+    straggler_factor: Annotated[float, Parsed(_factor)] | None = None
+    shutdown_timeout: _Duration | None = None
+    exit_code: Annotated[int, Parsed(_exit_code)] | None = None
+
+    def over(self, base: Tuning) -> Tuning:
+        given = {name: getattr(self, name) for name in asdict(base)}
+        return replace(base, **{name: value for name, value in given.items() if value is not None})
+
+
+class Config(GroupConfig, frozen=True, rename="kebab"):
+    dns_server: Annotated[str, Parsed(parse_dns_server)] | None = None
+    refresh: _Period = 5.0
+    shard: Annotated[Shard, Parsed(parse_shard)] = Shard()
+    groups: dict[Annotated[str, Parsed(check_group)], GroupConfig] = {}
+    actions: ActionSettings = ActionSettings()
+    dry_run: bool = False
+    log_format: Literal["text", "json"] | None = None
+    listen: Annotated[str, Parsed(partial(_address, DEFAULT_PORT))] | None = None
+    http: Annotated[str, Parsed(partial(_address, DEFAULT_HTTP_PORT))] | None = None
+    state_dir: Path | None = None
+    history_retention: _Duration | None = None
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    tls_ca: Path | None = None
+    tls_server_name: str | None = None
+    insecure: bool = False
+
+    def tunings(self) -> tuple[Tuning, dict[str, Tuning]]:
+        fleet = self.over(Tuning())
+        return fleet, {name: group.over(fleet) for name, group in self.groups.items()}
+
+    def fixed_targets(self) -> list[Target]:
+        return distinct(
+            replace(target, group=name)
+            for name, part in self._parts()
+            for some in part.targets
+            for target in some
+        )
+
+    def sources(self) -> list[SourceSpec]:
+        specs = []
+        for name, part in self._parts():
+            specs += [SourceSpec("targets-file", str(path), name) for path in part.targets_file]
+            specs += [SourceSpec("dns", t.key, name, self.refresh, self.dns_server) for t in part.dns]
+            specs += [SourceSpec("dns-srv", t.key, name, self.refresh, self.dns_server) for t in part.dns_srv]
+            specs += [SourceSpec("http-sd", url, name, self.refresh) for url in part.http_sd]
+        return specs
+
+    def _parts(self) -> Iterator[tuple[str, GroupConfig]]:
+        yield "", self
+        yield from self.groups.items()
+
+
+def load_config(path: Path | None, flags: Mapping[str, str | Sequence[str]] | None = None) -> Config:
+    """The file, with each key that is among the flags replaced. Flags are text, by the name of their key."""
+    config = Config()
+    if path is not None:
+        root = parse_yaml(decode(read_bytes(path), str(path)), str(path))
+        if root.value is None:
+            raise UsageError(f"{path} is empty; give a setting, or write {{}} for none")
+        config = Reader(path.absolute().parent).read(root, Config, Place(str(path)))
+        config = msgspec.structs.replace(config, actions=_anchored(config.actions, path.absolute().parent))
+    for key, given in (flags or {}).items():
+        field, reader = fields_of(Config)[key], Reader(Path())
+        place = Place("TARGET" if key == "targets" else f"--{key}")
+        if isinstance(given, str):
+            value = reader.read(Node(given), field.type, place)
+        else:
+            value = tuple(item for text in given for item in reader.read(Node(text), field.type, place))
+        config = msgspec.structs.replace(config, **{field.name: value})
+    _check(config, f"{path}: " if path else "")
+    return config
+
+
+def _anchored(actions: ActionSettings, folder: Path) -> ActionSettings:
+    """Like every other path in the file, an endpoint's token file is relative to the file's folder."""
+    rules = list(actions.rules)
+    for index, rule in enumerate(rules):
+        if (endpoint := rule.webhook or rule.alertmanager) and endpoint.token_file:
+            token_file = str(folder / os.path.expanduser(endpoint.token_file))
+            endpoint = msgspec.structs.replace(endpoint, token_file=token_file)
+            rules[index] = msgspec.structs.replace(rule, **{rule.kind: endpoint})
+    return msgspec.structs.replace(actions, rules=tuple(rules))
+
+
+def _check(config: Config, origin: str) -> None:
+    """What no key shows by itself."""
+    fleet, groups = config.tunings()
+    for name, tuning in {"": fleet, **groups}.items():
+        if tuning.lease_is_too_short:
+            where = f"groups.{name}: " if name else ""
+            raise UsageError(
+                f"{origin}{where}a shutdown-timeout of {tuning.shutdown_timeout:g} s would end healthy "
+                f"workers between pings; make it at least twice the interval of {max(tuning.interval, TICK):g} s"
+            )
+    config.fixed_targets()

@@ -1,0 +1,1 @@
+"""Private: what counts as an incident, and the evidence kept of it."""

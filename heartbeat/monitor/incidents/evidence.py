@@ -1,0 +1,109 @@
+"""Gathers what an incident keeps from a running monitor."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from heartbeat.core.errors import HeartbeatError
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH
+from heartbeat.core.model.view import Event, Group, Selection, Worker, trouble_first
+from heartbeat.system.loop import paced
+
+if TYPE_CHECKING:
+    from heartbeat.monitor.monitor import Monitor
+    from heartbeat.monitor.snapshot import Snapshot
+
+CULPRIT_STACKS = 16
+PEER_STACKS = 4
+WORKERS = 256
+EVENTS = 200
+
+_STACKS_SECONDS = 10.0
+_LOCATION_SECONDS = 1.5
+
+
+def group_in(snapshot: "Snapshot", name: str) -> Group | None:
+    return next((group for group in snapshot.groups if group.name == name), None)
+
+
+async def gather(
+    monitor: "Monitor", snapshot: "Snapshot", incident: Incident, suspects: Collection[str]
+) -> Incident:
+    """The incident with more evidence. What it already holds was taken nearer to the failure, and stays."""
+    workers = await _workers(snapshot, incident.group, suspects)
+    have = {stacks.worker for stacks in incident.stacks}
+    reachable = [w for w in workers if w.state not in OUT_OF_TOUCH and w.name not in have and incident.group]
+    chosen = [w.name for w in reachable if w.name in suspects][:CULPRIT_STACKS]
+    if not incident.workers:
+        # In a tie the sample is all there is. Independent workers that are well have nothing to tell.
+        group = group_in(snapshot, incident.group)
+        peers = [w.name for w in reachable if w.name not in suspects and w.state not in ENDED]
+        if not suspects or (group and group.lockstep):
+            chosen += peers[: PEER_STACKS if suspects else CULPRIT_STACKS]
+    room = CULPRIT_STACKS + PEER_STACKS - len(incident.stacks)
+    stacks = await _stacks(monitor, incident.group, chosen[: max(0, room)])
+    known = {(w.group, w.name): w for w in incident.workers if w.failing or w.name not in suspects}
+    rows = {(w.group, w.name): w for w in workers} | known
+    return dataclasses.replace(
+        incident,
+        summary=await _summary(monitor, incident, stacks),
+        workers=tuple(_in_order(rows.values(), incident.culprits)[:WORKERS]),
+        stacks=(*incident.stacks, *stacks),
+        events=await _events(monitor, incident),
+    )
+
+
+async def _workers(snapshot: "Snapshot", group: str, suspects: Collection[str]) -> list[Worker]:
+    listed = snapshot.workers(Selection(groups=frozenset([group]))) if group else snapshot.troubled()
+    troubled: list[Worker] = []
+    others: list[Worker] = []
+    async for worker in paced(listed):
+        kept = troubled if worker.name in suspects or (worker.failing and not suspects) else others
+        if len(kept) < WORKERS:
+            kept.append(worker)
+    return _in_order(troubled + others, suspects)[:WORKERS]
+
+
+def _in_order(workers: Iterable[Worker], culprits: Collection[str]) -> list[Worker]:
+    first = set(culprits)
+    return sorted(workers, key=lambda worker: (worker.name not in first, trouble_first(worker)))
+
+
+async def _stacks(monitor: "Monitor", group: str, names: Sequence[str]) -> list[Stacks]:
+    # One call for each, so that a silent agent costs only its own workers' stacks.
+    async def take(name: str) -> list[Stacks]:
+        try:
+            async with asyncio.timeout(_STACKS_SECONDS):
+                return await monitor.stacks(group, [name], captured=True)
+        except (HeartbeatError, TimeoutError) as error:
+            why = str(error) or "its agent did not send the stacks in time"
+            return [Stacks(worker=name, group=group, time=time.time(), error=why)]
+
+    return [stacks for taken in await asyncio.gather(*map(take, names)) for stacks in taken]
+
+
+async def _summary(monitor: "Monitor", incident: Incident, stacks: Sequence[Stacks]) -> str:
+    """The group's summary gains the user's own line a moment after the stacks are taken."""
+    places = [one.location for one in stacks if one.location and one.worker in incident.culprits]
+    deadline = time.monotonic() + _LOCATION_SECONDS
+    while places and not any(place in incident.summary for place in places) and time.monotonic() < deadline:
+        group = group_in(monitor.snapshot(), incident.group)
+        if not group or (group.state, set(group.culprits)) != (incident.state, set(incident.culprits)):
+            break
+        if any(place in group.summary for place in places):
+            return group.summary
+        await asyncio.sleep(0.1)
+    return incident.summary
+
+
+async def _events(monitor: "Monitor", incident: Incident) -> tuple[Event, ...]:
+    """In a large group the culprits' own past would be crowded out by the peers that now wait."""
+    events = list(incident.events[-EVENTS:])
+    for name in incident.culprits[:4]:
+        events += await monitor.events.recent(incident.group, name, EVENTS // 10)
+    events += await monitor.events.recent(incident.group, None, EVENTS // 2)
+    return tuple(event for _, event in sorted({event.sequence: event for event in events}.items()))

@@ -1,0 +1,1 @@
+"""Private: the watchdog, and its session with each target."""

@@ -1,0 +1,52 @@
+"""The agent in the same process, as a sidecar's own monitor sees it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from heartbeat.core.fleet.entries import Sample, WatchedTarget
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import FAILING, Flag
+from heartbeat.core.model.verdict import GroupAdvice
+from heartbeat.monitor.incidents.tracker import Incidents
+
+
+class Standing(NamedTuple):
+    """Where a worker stands once its group has been diagnosed."""
+
+    actionable: bool  # Never while it waits, is held, or the fleet monitor has yet to speak.
+    drain: bool  # Its group should stop.
+
+
+class LocalAgent:
+    def __init__(
+        self, link: WatchedTarget, membership: Membership, settle: Callable[[], None], incidents: Incidents
+    ) -> None:
+        self._link, self._membership, self._settle = link, membership, settle
+        self._incidents = incidents
+
+    def report(self, reports: Sequence[Report], revision: int) -> None:
+        sample = Sample(time.monotonic(), {report.incarnation: report for report in reports})
+        if self._membership.heard(self._link, "local", revision, sample):
+            self._settle()
+
+    def advise(self, coordinator: str, groups: Sequence[GroupAdvice], valid_seconds: float) -> None:
+        board, entries = self._membership.board, self._link.entries
+        if not board.advisers.take(coordinator, groups, time.monotonic() + valid_seconds):
+            return
+        for advice in groups:
+            self._membership.drain(entries[known] for known in advice.draining if known in entries)
+        for entry in entries.values():
+            board.touch(entry)
+        self._settle()
+
+    def standing(self, incarnation: str) -> Standing:
+        entry = self._link.entries.get(incarnation)
+        if entry is None or (verdict := entry.shown) is None:
+            return Standing(False, False)
+        sure = verdict.state in FAILING and verdict.state is entry.report.state and entry.report.actionable
+        return Standing(sure and Flag.HELD not in verdict.flags, entry.drain)
+
+    async def evidence_saved(self, group: str) -> None:
+        await self._incidents.saved(group)

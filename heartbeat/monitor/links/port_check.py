@@ -1,0 +1,57 @@
+"""Whether anything listens at an address, asked without gRPC."""
+
+import asyncio
+import errno
+import socket
+from typing import Any
+
+from heartbeat.system import addresses
+
+_CONNECT_TIMEOUTS = 1.5  # Long enough for the first repeated SYN, which goes out after a second.
+
+
+async def still_refuses(address: str, timeout: float) -> bool:
+    """A bare connect, which costs a small part of what a channel does. It matters when a thousand are down.
+
+    It goes on until the host answers, with the name resolved again and a new socket each time, since TCP
+    repeats a lost SYN ever more slowly.
+    """
+    patience = _CONNECT_TIMEOUTS * max(timeout, 1.0)
+    try:
+        while places := await _places(address):
+            silent = False
+            for family, place in places:
+                error = await _connect(family, place, patience)
+                if error not in (errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT):
+                    return False
+                silent |= error == errno.ETIMEDOUT
+            if not silent:
+                return True
+    except (OSError, UnicodeError):
+        return False
+    return False
+
+
+async def _places(address: str) -> list[tuple[int, Any]]:
+    if (path := addresses.unix_path(address)) is not None:
+        return [(socket.AF_UNIX, path)]
+    host, port = addresses.split(address)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [(entry[0], entry[4]) for entry in found]
+
+
+async def _connect(family: int, place: Any, patience: float) -> int | None:
+    """The errno of one connect, if it fails."""
+    with socket.socket(family) as probe:
+        probe.setblocking(False)
+        try:
+            async with asyncio.timeout(patience):
+                await asyncio.get_running_loop().sock_connect(probe, place)
+        except TimeoutError:
+            return errno.ETIMEDOUT
+        except OSError as error:
+            return error.errno
+    return None

@@ -1,0 +1,1 @@
+"""Private: the mapped file through which a worker reports."""

@@ -1,0 +1,96 @@
+"""The folder of records: where it is, whose writers live, and what can go."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import struct
+import sys
+import time
+
+from heartbeat.worker.record import layout
+
+KEPT_SECONDS = 3600.0  # How long a dead worker's record waits for an agent.
+_KEPT_DEAD = 128
+_SWEPT_AT_ONCE = 512
+
+# struct flock
+_LINUX = sys.platform == "linux"
+_FLOCK = struct.Struct("hhqqi4x" if _LINUX else "qqihh")
+_WHO_HOLDS_BYTE_0 = _FLOCK.pack(*((fcntl.F_WRLCK, 0, 0, 1, 0) if _LINUX else (0, 1, 0, fcntl.F_WRLCK, 0)))
+
+
+def prepare() -> str:
+    """HEARTBEAT_DIR, or the default by the rule of `system.paths`, which this package must not import."""
+    folder = os.environ.get("HEARTBEAT_DIR", "")
+    if not folder:
+        base = os.environ.get("XDG_RUNTIME_DIR", "")
+        if os.path.isabs(base) and os.path.isdir(base) and os.access(base, os.W_OK):
+            runtime = os.path.join(base, "heartbeat")
+        else:
+            runtime = f"/tmp/heartbeat-{os.getuid()}"
+        os.makedirs(runtime, 0o700, exist_ok=True)
+        info = os.lstat(runtime)
+        if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid():
+            raise PermissionError(f"{runtime} is not a folder of this user's")
+        folder = os.path.join(runtime, "workers")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return folder
+
+
+def open_record(path: str) -> int:
+    """Not for the caller's own record: closing any descriptor of a file drops one's locks on it."""
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    try:
+        return os.open(path, os.O_RDWR | flags)
+    except OSError:
+        return os.open(path, os.O_RDONLY | flags)
+
+
+def writer_of(descriptor: int) -> int | None:
+    """The writer's pid in the caller's namespace, 0 if it has none there, or None if the writer is gone."""
+    fields = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, _WHO_HOLDS_BYTE_0))
+    kind, pid = (fields[0], fields[4]) if _LINUX else (fields[3], fields[2])
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+
+
+def quiet_for(descriptor: int) -> float:
+    """Seconds since the last sign of a writer that is gone."""
+    # Stores into a mapping need not touch the file's time, and the times inside may be on another clock.
+    ages = [time.time() - os.fstat(descriptor).st_mtime]
+    head = os.pread(descriptor, 8 * layout.NUMBERS, 0)
+    if len(head) == 8 * layout.NUMBERS:
+        floats = memoryview(head).cast("d")
+        times = (floats[word] for word in (layout.STARTED_AT, layout.PROGRESS_AT, layout.LEFT_AT))
+        ages += [time.monotonic() - at for at in times if 0 < at <= time.monotonic()]
+    return min(ages)
+
+
+def sweep() -> None:
+    """Remove what no agent has come for. A process calls this before it takes any lock of its own."""
+    try:
+        folder = prepare()
+        names = [name for name in os.listdir(folder) if name.removesuffix(".new").endswith(layout.SUFFIX)]
+    except OSError:
+        return
+    dead = []
+    for name in names[:_SWEPT_AT_ONCE]:
+        path = os.path.join(folder, name)
+        try:
+            descriptor = open_record(path)
+            try:
+                ours = os.pread(descriptor, 8, 0) in (b"", layout.MAGIC_VALUE.to_bytes(8, sys.byteorder))
+                if ours and writer_of(descriptor) is None:
+                    dead.append((quiet_for(descriptor), path))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            continue
+    for place, (age, path) in enumerate(sorted(dead)):
+        # A running agent needs a moment to see even a surplus one.
+        if age > (KEPT_SECONDS if place < _KEPT_DEAD else 5.0):
+            try:
+                os.unlink(path)
+            except OSError:
+                continue
