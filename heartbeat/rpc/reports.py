@@ -1,7 +1,7 @@
 """Reading an agent's reply, which is trusted no further than the limits."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from math import isfinite
 from typing import Any
@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError
 from heartbeat.core import limits
 from heartbeat.core.model.observation import Nonfinite, Position
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import OUT_OF_TOUCH, State
+from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
 from heartbeat.core.text import printable
 from heartbeat.rpc.codec import FLAGS, STATES
+from heartbeat.system.logs import Repeats
 from heartbeat.v1 import heartbeat_pb2, report_pb2
 
 _NAME = limits.NAME_LENGTH + 56  # With room for a suffix.
@@ -22,6 +23,8 @@ _OLDEST = 20 * limits.LONGEST_DURATION
 _LARGEST_WORLD = limits.WORKERS_PER_MONITOR * 10
 _REPORTED = {number: state for number, state in STATES.items() if state not in {*OUT_OF_TOUCH, State.WAITING}}
 _NOTHING: Mapping[str, float] = {}
+
+_repeats = Repeats()
 
 
 def _envelope_class() -> type[heartbeat_pb2.PingStreamResponse]:
@@ -49,21 +52,40 @@ def read_streamed(data: bytes) -> dict[str, Report]:
 
 
 def read_reports(reply: heartbeat_pb2.PingResponse) -> dict[str, Report]:
-    """By incarnation."""
-    reports = map(read_report, islice(reply.workers, limits.WORKERS_PER_AGENT))
-    return {report.incarnation: report for report in reports}
+    """By incarnation. Of more workers than the limit, those in trouble are kept first, then the living."""
+    workers: Sequence[report_pb2.Report] = reply.workers
+    if (listed := len(workers)) > (most := limits.WORKERS_PER_AGENT):
+        host = printable(reply.hostname, limits.NAME_LENGTH)
+        _repeats.warn(
+            host,
+            f"the agent on {host} lists {listed} workers, and the limit is {most};"
+            f" {listed - most} are not watched, so spread them over more agents",
+        )
+        workers = sorted(workers, key=_order_of_keeping)[:most]
+    return {report.incarnation: report for report in map(read_report, workers)}
+
+
+def _order_of_keeping(message: report_pb2.Report) -> int:
+    state = _REPORTED.get(message.state)
+    return 0 if state is None or state in FAILING else 2 if state in ENDED else 1
+
+
+def _unknown_state(message: report_pb2.Report) -> str:
+    said = f": {message.reason}" if message.reason else ""
+    return f"its agent reports a state ({message.state}) that this release does not know; upgrade Heartbeat here{said}"
 
 
 def read_report(message: report_pb2.Report) -> Report:
     """Spelled out, unlike the rest of the codec, because a scrape runs it for every worker of the fleet."""
     m, has, at = message, message.HasField, message.position
+    state = _REPORTED.get(m.state)
     return Report(
         name=printable(m.name, _NAME) or "unnamed",
         group=_common(m.group[:_NAME]) or "default",
         incarnation=printable(m.incarnation, 2 * _NAME),
-        # A state from a later release is at least no accusation.
-        state=_REPORTED.get(m.state, State.HEALTHY),
-        reason=printable(m.reason, limits.REASON_LENGTH),
+        # A state from a later release may be good or bad. Suspect shows it, and no action follows from it.
+        state=state or State.SUSPECT,
+        reason=printable(m.reason if state else _unknown_state(m), limits.REASON_LENGTH),
         state_age=_span(m.state_age),
         flags=tuple(flag for number, flag in FLAGS.items() if number in m.flags) if m.flags else (),
         pid=m.pid,
@@ -81,7 +103,7 @@ def read_report(message: report_pb2.Report) -> Report:
         deadline=_span(m.deadline),
         silence=_span(m.silence),
         declared=m.declared,
-        actionable=m.actionable,
+        actionable=m.actionable and state is not None,
         position=Position(
             at.beats,
             at.marks,

@@ -106,7 +106,22 @@ def test_a_reply_is_trusted_no_further_than_the_limits():
     assert len(reports) == limits.WORKERS_PER_AGENT
     assert odd.name.isprintable() and len(odd.name) < 300
     assert (len(odd.reason), len(odd.numbers)) == (limits.REASON_LENGTH, limits.NAMED_NUMBERS)
-    assert (odd.state, odd.state_age) == (State.HEALTHY, 0.0) and math.isfinite(odd.progress_age)
+    assert (odd.state, odd.state_age) == (State.SUSPECT, 0.0) and math.isfinite(odd.progress_age)
+
+
+def test_a_state_from_a_later_release_is_suspect_and_says_why():
+    report = read_report(report_pb2.Report(state=99, reason="overheated", actionable=True))
+    assert (report.state, report.actionable) == (State.SUSPECT, False)
+    assert "upgrade" in report.reason and report.reason.endswith("overheated")
+
+
+def test_workers_beyond_the_limit_are_told_of_and_those_in_trouble_stay(caplog):
+    states = [State.FINISHED, *[State.HEALTHY] * (limits.WORKERS_PER_AGENT - 1), State.CRASHED]
+    reports = [Report(name="w", incarnation=str(i), state=state) for i, state in enumerate(states)]
+    workers = [encode(report, report_pb2.Report) for report in reports]
+    kept = read_reports(heartbeat_pb2.PingResponse(hostname="crowded", workers=workers))
+    assert {report.state for report in kept.values()} == {State.HEALTHY, State.CRASHED}
+    assert "the agent on crowded lists 2049 workers" in caplog.text
 
 
 def buf(*arguments):
