@@ -22,7 +22,7 @@ _NAME = limits.NAME_LENGTH + 56  # With room for a suffix.
 _OLDEST = 20 * limits.LONGEST_DURATION
 _LARGEST_WORLD = limits.WORKERS_PER_MONITOR * 10
 _REPORTED = {number: state for number, state in STATES.items() if state not in {*OUT_OF_TOUCH, State.WAITING}}
-_NOTHING: Mapping[str, float] = {}
+_NOTHING: Mapping[str, Any] = {}
 
 _repeats = Repeats()
 
@@ -127,6 +127,7 @@ def read_report(message: report_pb2.Report) -> Report:
         nonfinite=_nonfinite(m.nonfinite) if has("nonfinite") else None,
         checkpoint_step=m.checkpoint_step if has("checkpoint_step") else None,
         checkpoint_age=_span(m.checkpoint_age) if has("checkpoint_age") else None,
+        attributes=_attributes(m.attributes),
     )
 
 
@@ -144,6 +145,13 @@ def _named(numbers: Mapping[str, float], most: int) -> Mapping[str, float]:
     if not numbers:
         return _NOTHING
     return {_common(name[:_NAME]): numbers[name] for name in sorted(islice(numbers, most))}
+
+
+def _attributes(texts: Mapping[str, str]) -> Mapping[str, str]:
+    if not texts:
+        return _NOTHING
+    names = sorted(islice(texts, limits.ATTRIBUTES))
+    return {_common(name[:_NAME]): printable(texts[name], limits.REASON_LENGTH) for name in names}
 
 
 def _nonfinite(message: report_pb2.Nonfinite) -> Nonfinite:

@@ -53,6 +53,22 @@ class Report(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class AttributesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
@@ -91,6 +107,7 @@ class Report(google.protobuf.message.Message):
     DETOUR_FIELD_NUMBER: builtins.int
     DETOURED_FIELD_NUMBER: builtins.int
     IDLE_SHARE_FIELD_NUMBER: builtins.int
+    ATTRIBUTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     group: builtins.str
     incarnation: builtins.str
@@ -139,7 +156,7 @@ class Report(google.protobuf.message.Message):
     detour: builtins.bool
     """Its phase is no part of an ordinary step: a checkpoint, an evaluation."""
     detoured: builtins.bool
-    """It has left such a phase in this step, so its marks say nothing."""
+    """It has been through such a phase since its last step, so its marks cannot be compared with its peers'."""
     idle_share: builtins.float
     """The share of the recent past in which it was idle."""
     @property
@@ -152,6 +169,10 @@ class Report(google.protobuf.message.Message):
     def phase_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
     def nonfinite(self) -> global___Nonfinite: ...
+    @property
+    def attributes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Text for people, such as `task` or `checkpoint`. Pass it on as it is, and decide nothing by it."""
+
     def __init__(
         self,
         *,
@@ -193,9 +214,10 @@ class Report(google.protobuf.message.Message):
         detour: builtins.bool = ...,
         detoured: builtins.bool = ...,
         idle_share: builtins.float = ...,
+        attributes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "nonfinite", b"nonfinite", "position", b"position", "progress_age", b"progress_age", "rank", b"rank", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "actionable", b"actionable", "age", b"age", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "actionable", b"actionable", "age", b"age", "attributes", b"attributes", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age", b"_checkpoint_age"]) -> typing.Literal["checkpoint_age"] | None: ...
     @typing.overload

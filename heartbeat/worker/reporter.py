@@ -36,6 +36,7 @@ class OpenPhase:
         self.children = self.advances = 0
         self.slot = 0  # The index of its first word; 0 if there was no room.
         self.word = self.thread = 0
+        self.task_id = b""  # As a cell of the record.
 
 
 class Fewest:
@@ -127,14 +128,19 @@ class Reporter:
         """The innermost phase of this thread or task. A task can outlive the phase in which it was made."""
         return _still_open(self.innermost.get())
 
-    def enter(self, name: str | None, timeout: float | None = None) -> OpenPhase:
-        """Open a phase in this thread or task; with no name, an idle one."""
-        frame = self.open(name, timeout, self.open_frame(), _thread.get_native_id())
+    def enter(self, name: str | None, timeout: float | None = None, task_id: str = "") -> OpenPhase:
+        """Open a phase in this thread or task; with no name, an idle one. Phases inside it keep its id."""
+        frame = self.open(name, timeout, self.open_frame(), _thread.get_native_id(), task_id)
         self.innermost.set(frame)
         return frame
 
     def open(
-        self, name: str | None, timeout: float | None, parent: OpenPhase | None, thread: int
+        self,
+        name: str | None,
+        timeout: float | None,
+        parent: OpenPhase | None,
+        thread: int,
+        task_id: str = "",
     ) -> OpenPhase:
         phase = layout.IDLE if name is None else self._phases.get(name) or self._learn_phase(name)
         parent = _still_open(parent)
@@ -144,6 +150,13 @@ class Reporter:
         frame.thread, frame.word = thread, layout.pack_slot(phase, thread, timeout)
         frame.slot = self._take_slot()
         record, now = self.record, frame.entered_at
+        if task_id:
+            frame.task_id = layout.seal(layout.clip(task_id, layout.LABEL_BYTES).encode())
+        elif parent:
+            frame.task_id = parent.task_id
+        if frame.task_id and (start := layout.task_id_offset(frame.slot)):
+            record.put(start, frame.task_id)
+            frame.word |= layout.HAS_TASK_ID
         self._show(frame, now)
         if parent:
             parent.children += 1
@@ -196,7 +209,8 @@ class Reporter:
             self.record.ints[frame.slot] = frame.word
 
     def _mark(self, thread: int) -> None:
-        # Ranks are compared by their marks, and those of a thread in the background would only blur that.
+        # Ranks are compared by how many phases they have entered and left. Only the thread that takes the steps
+        # counts, since one in the background keeps its own pace.
         if self._stepping_thread in (0, thread):
             self.record.ints[layout.MARKS] = self._marks = self._marks + 1
 

@@ -71,6 +71,7 @@ def test_every_field_of_a_report_crosses_the_wire():
         "flags": (Flag.PLATEAU,),
         "numbers": {"loss": 1.5},
         "phase_seconds": {"data": 2.5},
+        "attributes": {"task": "7"},
         "nonfinite": Nonfinite("loss", 7, math.inf),
     }
 

@@ -139,6 +139,8 @@ def _detail(batch: list[Worker]) -> Text:
         parts.append(plain(f"at {first.location}"))
     if restarts := sum(worker.restarts for worker in batch):
         parts.append(plain(count(restarts, "restart")))
+    if len(batch) == 1:
+        parts += [plain(f"{name}: {value}", "dim") for name, value in sorted(first.attributes.items())]
     return Text("; ").join(part for part in parts if part)
 
 

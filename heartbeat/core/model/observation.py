@@ -30,6 +30,7 @@ class Activity(Struct, frozen=True):
     idle: bool = False
     thread: int = 0  # The system's id of the thread, to pick its stack.
     advances: int = 0  # Beats and inner phases completed since it was entered.
+    task: str = ""  # The id of the task or request that it works on.
 
 
 class PhaseTotals(Struct, frozen=True):
@@ -41,7 +42,7 @@ class Position(Struct, frozen=True, gc=False):
     """How far a rank has come, for comparison with its peers. A count of -1 is unknown."""
 
     beats: int = 0  # Steps that this incarnation has taken, whatever numbers the user gave them.
-    marks: int = 0  # Phases entered and left.
+    marks: int = 0  # Entering a phase is one mark, and leaving it is another.
     marks_in_step: int = 0  # Of those, since the last step.
     marks_per_step: int = -1  # The fewest in a recent whole step.
     collectives: int = -1  # Collectives begun.
@@ -100,3 +101,5 @@ class Observation(Struct, frozen=True, kw_only=True):
     numbers: Mapping[str, float] = field(default_factory=dict)
     nonfinite: Nonfinite | None = None
     checkpoint: Checkpoint | None = None
+    # Text for people, such as the device. It reaches every reader as it is, and nothing is decided by it.
+    attributes: Mapping[str, str] = field(default_factory=dict)

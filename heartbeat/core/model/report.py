@@ -36,8 +36,12 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     declared: bool = False  # The user set that deadline.
     actionable: bool = False  # Its failure is sure enough to end or restart it.
     position: Position = Position()
-    detour: bool = False  # Its phase is no part of an ordinary step: a checkpoint, an evaluation.
-    detoured: bool = False  # It has left such a phase in this step, so its marks say nothing.
+    detour: bool = (
+        False  # It is in a phase that most steps do without, such as a checkpoint or an evaluation.
+    )
+    # It has been through such a phase since its last step. That added marks which its peers may lack, so its
+    # count of marks does not show how far into the step it is.
+    detoured: bool = False
     idle_share: float = 0.0  # Of the recent past.
     compute_seconds: float = 0.0  # For each step, over a recent window; 0 if unknown.
     wait_seconds: float = 0.0
@@ -51,6 +55,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     nonfinite: Nonfinite | None = None
     checkpoint_step: int | None = None
     checkpoint_age: float | None = None
+    attributes: Mapping[str, str] = field(default_factory=dict)
 
     def essence(self) -> tuple[object, ...]:
         """All that is more than a counter. A change in it is pushed at once, under a new revision."""
@@ -98,4 +103,5 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
             checkpoint_time=None if self.checkpoint_age is None else now - self.checkpoint_age,
             numbers=self.numbers,
             phase_seconds=self.phase_seconds,
+            attributes=self.attributes,
         )

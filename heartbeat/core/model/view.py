@@ -41,6 +41,7 @@ class Worker:
     checkpoint_time: float | None = None
     numbers: Mapping[str, float] = field(default_factory=dict)
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    attributes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def up(self) -> bool:

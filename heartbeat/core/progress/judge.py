@@ -1,5 +1,6 @@
 """The verdict on one worker, from what its own agent can see. docs/states.md gives the rules in order."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class Judge:
             ruling = _ended(seen, seen.ending, draining)
             self._ending, self._since = seen.ending, min(seen.ending.at, now)
         else:
-            self._silence = self._listen(seen, now, pauses, draining=bool(draining), held=held)
+            self._silence = self._worst_silence(seen, now, pauses, draining=bool(draining), held=held)
             ruling = self._living(seen, now, pauses, draining)
             if self._ruling is None or ruling.state is not self._ruling.state:
                 self._since = now
@@ -84,19 +85,19 @@ class Judge:
         self._stopped_at: float | None = None
         self._continued_at = float("-inf")
 
-    def _listen(
+    def _worst_silence(
         self, seen: Observation, now: float, pauses: Pauses, *, draining: bool, held: bool
     ) -> Silence | None:
-        """The silence that the worker must answer for, if it owes any progress."""
+        """The silence that is nearest to its deadline, or furthest past it. None if no progress is due."""
         if seen.stopped or self._stopped_at is not None:
-            self._silences.excuse(now)
+            self._silences.count_from(now)
             self._continued_at = now
         if not seen.stopped:
             self._stopped_at = None
         elif self._stopped_at is None:
             self._stopped_at = now
         if held:
-            self._silences.discard(now)
+            self._silences.learn_from(now)
         if not seen.expects_progress or seen.role is Role.LAUNCHER:
             return None
         patience = self._settings.startup_timeout
@@ -106,7 +107,7 @@ class Judge:
             return Silence(Activity("", seen.started_at), waited, max(patience, seen.least_deadline))
         silence = self._silences.worst(seen, now, pauses)
         if silence and (draining or seen.stopping) and silence.deadline < patience:
-            # Its last checkpoint is not its usual work, and whoever told it to stop keeps the time.
+            # A last checkpoint takes longer than its usual work, and the grace period limits it anyway.
             return Silence(silence.activity, silence.seconds, patience)
         return silence
 
@@ -146,10 +147,8 @@ class Judge:
         reason = ruling.reason
         if not ending and (flags or seen.status):
             reason = "; ".join(filter(None, (reason, seen.status, *flags.values())))
-        if silence and not ending:
-            phase = silence.activity.phase
-        else:
-            phase = next((activity.phase for activity in seen.activities), "")
+        shown = silence.activity if silence and not ending else next(iter(seen.activities), None)
+        phase = shown.phase if shown else ""
         ranked = seen.role not in (Role.LAUNCHER, Role.CHILD)
         return Report(
             name=seen.name,
@@ -187,7 +186,18 @@ class Judge:
             nonfinite=seen.nonfinite,
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_age=max(now - checkpoint.at, 0.0) if checkpoint else None,
+            attributes=_attributes(seen, shown),
         )
+
+
+def _attributes(seen: Observation, shown: Activity | None) -> Mapping[str, str]:
+    """The worker's own, with the id of the task whose phase is shown and the path of the last checkpoint."""
+    attributes = seen.attributes
+    if shown and shown.task:
+        attributes = {**attributes, "task": shown.task}
+    if seen.checkpoint and seen.checkpoint.path:
+        attributes = {**attributes, "checkpoint": printable(seen.checkpoint.path, REASON_LENGTH)}
+    return attributes
 
 
 def _ended(seen: Observation, ending: Ending, draining: str) -> _Ruling:

@@ -29,6 +29,7 @@ def with_record(process: Observation, record: Observation, now: float) -> Observ
         pid=process.pid,
         stopped=process.stopped or record.stopped,
         ending=ending,
+        attributes={**process.attributes, **record.attributes},
     )
 
 
@@ -41,6 +42,7 @@ def with_evidence(worker: Observation, evidence: Sequence[Observation]) -> Obser
             stopping=worker.stopping or part.stopping,
             status=worker.status or part.status,
             checkpoint=worker.checkpoint or part.checkpoint,
+            attributes={**part.attributes, **worker.attributes},
         )
         if worker.role is Role.LAUNCHER:
             continue

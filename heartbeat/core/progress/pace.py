@@ -1,4 +1,9 @@
-"""The recent rhythm of one incarnation: its step rate, where its time goes, and its rare phases."""
+"""One incarnation's recent step rate, the split of a step into work and waiting, and its detours.
+
+A detour is a phase that most steps do without, such as a checkpoint or an evaluation. It matters when ranks are
+compared by the phases that they have entered and left: a rank that took one has passed more of them than its
+peers, without being further into the step.
+"""
 
 from collections import deque
 from statistics import median
@@ -69,7 +74,7 @@ class Pace:
         return (last.step - first.step) / (span + late)
 
     def detoured(self, seen: Observation) -> bool:
-        """Whether it may have left a rare phase since its last step."""
+        """Whether it may have been through a detour since its last step."""
         return self._detour_beats == seen.position.beats
 
     def _note_detours(self, seen: Observation) -> None:

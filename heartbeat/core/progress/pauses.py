@@ -1,4 +1,4 @@
-"""Self-doubt: time in which the observer was itself stopped or starved counts against nobody."""
+"""Time in which the observer was itself stopped or starved counts against nobody."""
 
 from collections import deque
 

@@ -26,7 +26,11 @@ class Silence(NamedTuple):
 
 
 class Silences:
-    """Follows the open phases from one observation to the next, and teaches `gaps` those that ended well."""
+    """Follows the open phases from one observation to the next.
+
+    A gap is the time from one progress to the next in one phase. Each gap that ends goes into `gaps`, from
+    which the deadlines are learned.
+    """
 
     def __init__(self, gaps: Gaps, startup_timeout: float, stall_timeout: float | None) -> None:
         self._gaps = gaps
@@ -37,12 +41,12 @@ class Silences:
         self._joined_late: bool | None = None
         self._counts_from = self._teaches_from = float("-inf")
 
-    def excuse(self, now: float) -> None:
-        """The worker could not run until `now`: its silence begins anew."""
+    def count_from(self, now: float) -> None:
+        """Hold no silence before `now` against the worker, which could not run or could not be seen."""
         self._counts_from = self._teaches_from = now
 
-    def discard(self, now: float) -> None:
-        """The gaps that are open at `now` say nothing about the worker's habits."""
+    def learn_from(self, now: float) -> None:
+        """Learn no deadline from the gaps that began before `now`, as they are not the worker's usual ones."""
         self._teaches_from = now
 
     def worst(self, seen: Observation, now: float, pauses: Pauses) -> Silence | None:
@@ -101,7 +105,7 @@ class Silences:
 
 
 def _owing(seen: Observation) -> list[Activity]:
-    """The activities that owe progress."""
+    """The activities in which progress is due: the busy ones, or else an idle one while work is waiting."""
     if not seen.activities and (seen.progress_at is None or seen.role is Role.CHILD):
         return []
     progress_at = seen.started_at if seen.progress_at is None else seen.progress_at

@@ -81,7 +81,7 @@ class WorkerTable:
         return [e for e in listed if group in ("", e.key[0]) and (not names or e.key[1] in names)]
 
     def excuse(self, reason: str, until: float) -> None:
-        """Whoever ends before that time ends as told, though nobody is draining."""
+        """A signal was passed on to the workers: one that ends before `until` is finished, not crashed."""
         self._excuse = reason, until
 
     def update(

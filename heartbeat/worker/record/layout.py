@@ -1,19 +1,27 @@
 """The record: a file for each reporting process, `PID-RANDOM.hb`, that it maps and an agent reads.
 
-Version 1 is 72 KiB in the host's byte order. Times are on the writer's monotonic clock.
+Version 1 is 128 KiB in the host's byte order. Times are on the writer's monotonic clock.
 
     word     0..31    single values, named below
     word    32..63    the named numbers, in the order of the notes' `numbers`
     word    64..191   for each of the notes' `phases`: times completed, seconds in all
     word   192..3263  for each open phase: a packed word (0 if the slot is free), the time of its last
                       progress, how often it has made progress
-    byte 26112..      two cells for the notes: length (4 bytes), CRC-32 (4 bytes), JSON
+    byte  26112..     two cells for the notes, which are JSON
+    byte  73728..     two cells for the section, whose bytes an adapter chooses
+    byte 106496..     a cell for each attribute: its name, a zero byte, its value
+    byte 110592..     a cell for each of the first slots: the id of the task in that open phase
+
+A cell is a length (4 bytes), a CRC-32 (4 bytes) and that many bytes. The first release's records end at byte
+73728, and its agents read no further.
 
 There is no lock or sequence counter that a stopped or killed writer could leave held. What changes often is
 one aligned 8-byte word, written with one store and meaningful alone; `struct.pack_into` would not do, as it
 zeroes first. What is longer, and changes seldom, is in the notes. New notes go into the cell that is not in
 use, and then GENERATION moves on, so the cell that it points to is always whole. A name is in the notes
-before a word refers to it, so a reader takes the words first and the notes second.
+before a word refers to it, so a reader takes the words first and the notes second. The section is replaced
+in the same way as the notes. An attribute or an id is overwritten in place, which is cheap enough to do for
+each task; a reader that meets the writer there finds the checksum wrong, and keeps what it read before.
 
 The writer holds a POSIX lock on byte 0 for life. Such a lock is not inherited by a child, goes with its
 process, and shows across pid namespaces. The reporting children of a worker number themselves by locking its
@@ -25,10 +33,12 @@ A later release may use spare words and add keys to the notes under the same ver
 from __future__ import annotations
 
 import os
+import struct
 import sys
+from binascii import crc32
 
 SUFFIX = ".hb"
-SIZE = 73728
+SIZE = 131072
 MAGIC_VALUE = int.from_bytes(b"HEARTBT\n", sys.byteorder)
 VERSION_VALUE = 1
 
@@ -40,9 +50,9 @@ STARTED_AT = 4  # float
 PROGRESS_AT = 5  # float; 0 before the first
 STEP = 6  # The user's own number, or NO_STEP.
 BEATS = 7
-MARKS = 8
-MARKS_AT_STEP = 9
-MARKS_PER_STEP = 10
+MARKS = 8  # Entering a phase is one mark, and leaving it another. They show how far into a step a rank is.
+MARKS_AT_STEP = 9  # MARKS when the last step was counted.
+MARKS_PER_STEP = 10  # The fewest in a recent step.
 COLLECTIVES = 11
 COLLECTIVES_PER_STEP = 12
 IN_COLLECTIVE = 13
@@ -53,12 +63,20 @@ BACKLOG_SINCE = 17  # float
 SLOTS_USED = 18  # No slot from this one on has ever been used.
 LEFT_AT = 19  # float; when the interpreter began to exit, else 0
 EXIT_STATUS = 20  # Three words, which the C library fills: see ending.py.
+SECTION_GENERATION = 23  # Its lowest bit is the cell; 0 while there is no section.
+ATTRIBUTE_WRITES = 24  # Grows after each change of an attribute.
 
 NUMBERS, MOST_NUMBERS = 32, 32
 TOTALS, MOST_PHASES = 64, 64
 SLOTS, MOST_SLOTS, SLOT_WORDS = 192, 1024, 3
 WORDS = SLOTS + SLOT_WORDS * MOST_SLOTS
-CELL_SIZE = (SIZE - 8 * WORDS) // 2
+
+# Where each run of cells begins, and the size of one cell, in bytes.
+CELL_HEAD = 8
+NOTES, NOTES_CELL = 8 * WORDS, 23808
+SECTION, SECTION_CELL = 73728, 16384
+ATTRIBUTES, ATTRIBUTE_CELL, MOST_ATTRIBUTES = 106496, 256, 16
+TASK_IDS, TASK_ID_CELL, MOST_TASK_IDS = 110592, 72, 256
 
 NO_STEP = -(2**63)
 IDLE, OTHER = 0, 1  # The first two of the notes' `phases`.
@@ -68,8 +86,10 @@ LABEL_BYTES = 64
 TEXT_BYTES = 1000
 NAME_LENGTH = 200  # In characters.
 
+_pack_head = struct.Struct("=II").pack
 _THREAD_MASK = 2**22 - 1  # Linux has no larger id.
 _LONGEST_TIMEOUT_MS = 2**33 - 1
+HAS_TASK_ID = -(2**63)  # The highest bit of a slot's packed word, which makes the word negative.
 
 
 def pack_slot(phase: int, thread: int, timeout: float | None) -> int:
@@ -83,25 +103,44 @@ def unpack_slot(word: int) -> tuple[int, int, float | None]:
 
 
 def cell_offset(generation: int) -> int:
-    return 8 * WORDS + (generation & 1) * CELL_SIZE
+    """Where the notes of this generation are."""
+    return NOTES + (generation & 1) * NOTES_CELL
 
 
-def seal(notes: bytes) -> bytes:
-    """The content of a cell."""
-    from binascii import crc32
+def task_id_offset(slot: int) -> int:
+    """Where the cell is of the slot that begins at this word; 0 if that slot has none."""
+    index = (slot - SLOTS) // SLOT_WORDS
+    return TASK_IDS + index * TASK_ID_CELL if 0 <= index < MOST_TASK_IDS else 0
 
-    return len(notes).to_bytes(4, sys.byteorder) + crc32(notes).to_bytes(4, sys.byteorder) + notes
+
+def seal(content: bytes) -> bytes:
+    """The bytes of a cell with this content."""
+    return _pack_head(len(content), crc32(content)) + content
+
+
+def unseal(cell: bytes) -> bytes | None:
+    """The content of a cell; None if it is damaged or half written."""
+    content = cell[CELL_HEAD : CELL_HEAD + int.from_bytes(cell[:4], sys.byteorder)]
+    return content if cell.startswith(seal(content)) else None
 
 
 def read_notes(descriptor: int) -> bytes | None:
     """The current notes; None if they are damaged."""
+    return _read_current(descriptor, GENERATION, NOTES, NOTES_CELL) or None
+
+
+def read_section(descriptor: int) -> bytes | None:
+    """The current section; None if it is damaged, or the record has no room for one."""
+    return _read_current(descriptor, SECTION_GENERATION, SECTION, SECTION_CELL)
+
+
+def _read_current(descriptor: int, generation_word: int, start: int, size: int) -> bytes | None:
     # A reader that is slow enough meets the writer in its cell. The checksum tells, and it tries again.
     for _ in range(16):
-        generation = int.from_bytes(os.pread(descriptor, 8, 8 * GENERATION), sys.byteorder)
-        cell = os.pread(descriptor, CELL_SIZE, cell_offset(generation))
-        notes = cell[8 : 8 + int.from_bytes(cell[:4], sys.byteorder)]
-        if notes and cell.startswith(seal(notes)):
-            return notes
+        generation = int.from_bytes(os.pread(descriptor, 8, 8 * generation_word), sys.byteorder)
+        content = unseal(os.pread(descriptor, size, start + (generation & 1) * size))
+        if content is not None:
+            return content
     return None
 
 

@@ -39,6 +39,8 @@ class Record:
         self.retry_at = 0.0
         self.mapping: mmap.mmap | None = None
         self._generation = 0
+        self._section = b""
+        self._attributes: dict[str, tuple[int, bytes]] = {}  # By name: where its cell is, and how it begins.
         self._use_private_memory()
         self.ints[layout.MAGIC] = layout.MAGIC_VALUE
         self.ints[layout.VERSION] = layout.VERSION_VALUE
@@ -52,6 +54,30 @@ class Record:
             self.notes.update(changes)
             if self.mapping is not None:
                 self._write_notes()
+
+    def set_attribute(self, name: str, value: str) -> None:
+        """An empty value removes the attribute."""
+        place = self._attributes.get(name) or self._add_attribute(name)
+        if place:
+            start, label = place
+            room = layout.ATTRIBUTE_CELL - layout.CELL_HEAD - len(label)
+            self.put(start, layout.seal(label + layout.clip(value, room).encode()))
+            self.ints[layout.ATTRIBUTE_WRITES] += 1
+
+    def set_section(self, content: bytes) -> bool:
+        """Replace the section, unless the content is too long for it."""
+        if len(content) > layout.SECTION_CELL - layout.CELL_HEAD:
+            return False
+        with self.lock:
+            if content != self._section:
+                generation = self.ints[layout.SECTION_GENERATION] + 1
+                self.put(layout.SECTION + (generation & 1) * layout.SECTION_CELL, layout.seal(content))
+                self.ints[layout.SECTION_GENERATION], self._section = generation, content
+        return True
+
+    def put(self, start: int, cell: bytes) -> None:
+        end = start + len(cell)
+        self._bytes[start:end] = cell
 
     def publish(self) -> None:
         """Make the file. If that fails, `retry_at` says when to call again."""
@@ -76,6 +102,15 @@ class Record:
         self.lock = _thread.RLock()
         self.retry_at = float("inf")
         self._use_private_memory()
+
+    def _add_attribute(self, name: str) -> tuple[int, bytes] | None:
+        with self.lock:
+            if name not in self._attributes and len(self._attributes) < layout.MOST_ATTRIBUTES:
+                start = layout.ATTRIBUTES + len(self._attributes) * layout.ATTRIBUTE_CELL
+                self._attributes[name] = start, layout.clip(name, layout.LABEL_BYTES).encode() + b"\0"
+        if name not in self._attributes:
+            complain(f"more than {layout.MOST_ATTRIBUTES} attributes; the later ones are not shown")
+        return self._attributes.get(name)
 
     def _use_private_memory(self) -> None:
         self._bytes = memoryview(bytearray(layout.SIZE))
@@ -120,6 +155,6 @@ class Record:
         shared = memoryview(mapping)
         ints, floats = shared.cast("q"), shared.cast("d")
         # With no call between these lines no other thread runs, so none of its stores is lost.
-        shared[: 8 * layout.WORDS] = self._bytes[: 8 * layout.WORDS]
+        shared[:] = self._bytes
         self._bytes, self.ints, self.floats = shared, ints, floats
         self.mapping = mapping  # The descriptor, and with it the lock, is kept for life.

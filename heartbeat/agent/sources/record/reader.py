@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from heartbeat.agent.sources.record.cells import RecordCells
 from heartbeat.core.limits import NAME_LENGTH, REASON_LENGTH
 from heartbeat.core.model.observation import (
     Activity,
@@ -64,6 +65,7 @@ class RecordFile:
         self.left_at: float | None = None  # When its interpreter began to exit.
         self.exit_code: int | None = None  # By its own account.
         self.adopted = False  # Its parent has begun to report after it did.
+        self.cells = RecordCells(descriptor)
         self._same_clock = True
         self._descriptor, self._incarnation, self._own_clock = descriptor, incarnation, own_clock
         self._generation = -1
@@ -82,6 +84,7 @@ class RecordFile:
             if ints[layout.GENERATION] != self._generation:
                 self._load_notes()
                 self._generation = ints[layout.GENERATION]
+            self.cells.refresh(ints)
         changed, self._words = words != self._words, words
         return changed
 
@@ -107,7 +110,8 @@ class RecordFile:
                 at, idle = self._local(floats[slot + 1], now), phase == layout.IDLE
                 thread = thread if pid == notes.pid else 0  # Its ids mean nothing in another namespace.
                 advances = max(ints[slot + 2], 0)
-                activities.append(Activity(notes.phases[phase], at, timeout, idle, thread, advances))
+                task = self.cells.task_id(slot) if ints[slot] & layout.HAS_TASK_ID else ""
+                activities.append(Activity(notes.phases[phase], at, timeout, idle, thread, advances, task))
         totals = zip(notes.phases, ints[layout.TOTALS :: 2], floats[layout.TOTALS + 1 :: 2], strict=False)
         step, beats, backlog = ints[layout.STEP], ints[layout.BEATS], ints[layout.BACKLOG]
         nonfinite, saved = notes.nonfinite, notes.checkpoint
@@ -136,6 +140,7 @@ class RecordFile:
             nonfinite=nonfinite
             and Nonfinite(nonfinite[0], nonfinite[1], _NONFINITE.get(nonfinite[2], math.nan)),
             checkpoint=saved and Checkpoint(self._local(saved[0], now), saved[1], saved[2]),
+            attributes=self.cells.attributes,
         )
 
     def ask_to_stop(self) -> None:

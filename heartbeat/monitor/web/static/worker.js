@@ -58,11 +58,12 @@ function facts(worker, now) {
     ["Wait for peers", worker.compute_seconds && milliseconds(worker.wait_seconds)],
     ["Slower by", worker.straggler_factor && `${number(worker.straggler_factor)}×`],
     ["Not finite from", worker.nonfinite_step != null && `step ${integer(worker.nonfinite_step)}`],
-    ["Checkpoint", worker.checkpoint_time && saved + ago(worker.checkpoint_time)],
+    ["Last checkpoint", worker.checkpoint_time && saved + ago(worker.checkpoint_time)],
     ["Host", worker.host],
     ["Agent", worker.agent],
     ["Process", worker.pid && String(worker.pid)],
     ["Restarts", integer(worker.restarts)],
+    ...Object.entries(worker.attributes).map(([name, value]) => [name, h("code", {}, value)]),
     ...Object.entries(worker.numbers).map(([name, value]) => [name, number(value)]),
   ].filter(([, value]) => value);
 }
