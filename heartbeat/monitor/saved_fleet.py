@@ -9,7 +9,7 @@ from heartbeat.core.model.report import Report
 from heartbeat.core.model.verdict import Verdict
 from heartbeat.monitor.history import History
 
-_PREFIX = "membership/1/"  # The number is the version of the format below.
+_PREFIX = "roster/1/"  # Stored with each fact. The number is the version of the format below.
 _UNCLAIMED_FOR = 600.0  # Discovery has this long to name a target again.
 
 

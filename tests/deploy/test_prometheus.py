@@ -19,7 +19,9 @@ def test_the_rules_pass_their_tests():
 
 
 def test_every_metric_that_is_named_is_exported():
-    source = "".join((ROOT / "heartbeat/monitor" / name).read_text() for name in ("metrics.py", "series.py"))
+    source = "".join(
+        (ROOT / "heartbeat/monitor/api" / name).read_text() for name in ("metrics.py", "series.py")
+    )
     exported = set(re.findall(r'"(heartbeat_\w+?)(?:_total)?"', source))
     assert (
         set(re.findall(r"(heartbeat_\w+?)(?:_total|_bucket)?\b", RULES + json.dumps(DASHBOARD))) <= exported

@@ -28,7 +28,9 @@ def history():
 def test_a_monitor_gets_its_membership_and_holds_back(history):
     membership = Membership(Board(whole_fleet=True), lambda group: math.inf)
     now = 2e9  # With no epoch, the board's times are Unix times.
-    monitors.Memory(history, membership, now).restore(membership.watch(Target("a", "127.0.0.1:27411")), now)
+    monitors.SavedFleet(history, membership, now).restore(
+        membership.watch(Target("a", "127.0.0.1:27411")), now
+    )
     dead, kept = membership.board.find("pool", "dead"), membership.board.find("pool", "kept")
     assert (dead.row.verdict.state, dead.report.reason, dead.restarts) == (
         "crashed",
@@ -44,7 +46,7 @@ def test_a_monitor_gets_its_membership_and_holds_back(history):
 
 def test_an_agent_gets_its_endings_holds_and_learned_gaps_back(history):
     table = WorkerTable(JudgeSettings(), math.inf)
-    agents.Memory(history, table, "sample", list_ended=True).restore(time.monotonic())
+    agents.SavedWorkers(history, table, "sample", list_ended=True).restore(time.monotonic())
     dead, kept = table.entries["pool", "dead"], table.entries["pool", "kept"]
     assert (dead.report.state, dead.restarts) == ("crashed", 1)
     assert math.isfinite(kept.held_until)

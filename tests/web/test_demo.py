@@ -107,8 +107,8 @@ def test_a_verdict_on_the_wrong_rank_is_a_failure(monkeypatch):
 
     assert FAULTS["stop"].seen(blaming("rank-0"))
     monkeypatch.setattr(playback, "PATIENCE", 0)
-    with pytest.raises(playback.Failure, match="rank-0 gets SIGSTOP; saw train: rank-1 is frozen"):
-        playback.Director(Quiet(), Quiet(), 0).play("stop", FAULTS["stop"])
+    with pytest.raises(playback.MissedVerdict, match="rank-0 gets SIGSTOP; saw train: rank-1 is frozen"):
+        playback.Playback(Quiet(), Quiet(), 0).play("stop", FAULTS["stop"])
 
 
 def test_a_taken_default_gives_way(monkeypatch):

@@ -79,8 +79,8 @@ def test_phases_nest_and_inherit_a_timeout(stage):
 
 def test_a_wait_for_peers_is_not_charged_to_the_phase_around_it(stage):
     worker = stage.puppet("""
-        from heartbeat.worker.lockstep import Lockstep
-        rank = Lockstep(); heartbeat.phase("forward").__enter__(); rank.begin_wait()
+        from heartbeat.worker.lockstep import StepMarks
+        rank = StepMarks(); heartbeat.phase("forward").__enter__(); rank.begin_wait()
     """)
     waiting = stage.one()
     worker.run("rank.end_wait()")
