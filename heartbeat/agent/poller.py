@@ -55,6 +55,11 @@ class Poller:
             with self._guarded(source):
                 source.request_stop(incarnation)
 
+    def note_exit(self, pid: int, returncode: int) -> None:
+        for source in self._last:
+            with self._guarded(source):
+                source.note_exit(pid, returncode)
+
     def reset(self) -> None:
         for source in self._last:
             with self._guarded(source):

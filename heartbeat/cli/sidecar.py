@@ -1,15 +1,18 @@
 """The options that `run` and `agent` share."""
 
 import re
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from heartbeat.agent.agent import DEFAULT_GRACE, Draining
+from heartbeat.agent.sources.registry import Chosen, options_of
 from heartbeat.agent.supervise.signals import parse_signal
+from heartbeat.cli import options
 from heartbeat.cli.options import duration, option
+from heartbeat.cli.signatures import OptionGroup
 from heartbeat.core.errors import UsageError
 from heartbeat.core.progress.judge import JudgeSettings, Plateau
 from heartbeat.core.text import quote
+from heartbeat.daemon.daemon import DaemonOptions
 
 StallTimeout = Annotated[
     str | None, option("--stall-timeout", "Deadline for progress (default: learned).", "DURATION")
@@ -24,9 +27,6 @@ PlateauOption = Annotated[
 CheckpointInterval = Annotated[
     str | None, option("--checkpoint-interval", "Flag a worker with no checkpoint for so long.", "DURATION")
 ]
-WatchFile = Annotated[
-    list[Path] | None, option("--watch-file", "A change in this file or folder is progress.", "PATH")
-]
 PreemptSignal = Annotated[
     str | None, option("--preempt-signal", "Drain the workers on this signal, such as USR1.", "SIGNAL")
 ]
@@ -35,11 +35,53 @@ DrainGroup = Annotated[
 ]
 
 
-def judge_settings(
-    stall_timeout: str | None,
-    startup_timeout: str | None,
-    plateau: str | None,
-    checkpoint_interval: str | None,
+def source_options(command: str) -> OptionGroup:
+    """The options of the sources that the registry lists for this command."""
+    offered = {source.flag[2:].replace("-", "_"): source for source in options_of(command)}
+
+    def chosen(**values: Any) -> Chosen:
+        given = {offered[key].flag: value for key, value in values.items() if value is not None}
+        return {flag: value if isinstance(value, list) else [value] for flag, value in given.items()}
+
+    hints = {
+        key: Annotated[one.type, option(one.flag, one.help, one.metavar)] for key, one in offered.items()
+    }
+    return OptionGroup(chosen, hints)
+
+
+def _daemon_options(
+    retention: options.Retention = None,
+    listen: options.Listen = None,
+    http: options.Http = None,
+    state_dir: options.StateDir = None,
+    history_retention: options.HistoryRetention = None,
+    token_file: options.TokenFile = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    tls_client_ca: options.TlsClientCa = None,
+    insecure: options.Insecure = False,
+    log_format: options.LogFormatOption = None,
+) -> DaemonOptions:
+    return DaemonOptions(
+        listen=listen,
+        http=http,
+        state_dir=state_dir,
+        token_file=token_file,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+        insecure=insecure,
+        retention=duration(retention, "--retention"),
+        history_retention=duration(history_retention, "--history-retention"),
+        log_format=log_format,
+    )
+
+
+def _judge_settings(
+    stall_timeout: StallTimeout = None,
+    startup_timeout: StartupTimeout = None,
+    plateau: PlateauOption = None,
+    checkpoint_interval: CheckpointInterval = None,
 ) -> JudgeSettings:
     return JudgeSettings(
         startup_timeout=duration(startup_timeout, "--startup-timeout") or JudgeSettings().startup_timeout,
@@ -47,6 +89,10 @@ def judge_settings(
         plateau=None if plateau is None else _plateau(plateau),
         checkpoint_interval=duration(checkpoint_interval, "--checkpoint-interval"),
     )
+
+
+Serving = Annotated[DaemonOptions, OptionGroup(_daemon_options)]
+Judging = Annotated[JudgeSettings, OptionGroup(_judge_settings)]
 
 
 def draining(grace: str | None, whole_group: bool) -> Draining:

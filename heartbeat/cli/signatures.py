@@ -5,9 +5,10 @@ more pinned package in the user's environment.
 """
 
 import inspect
+import operator
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from enum import EnumType
 from pathlib import Path
@@ -17,7 +18,7 @@ import click
 from click import Context
 from click.exceptions import Exit
 
-__all__ = ["Argument", "Context", "Exit", "Option", "command_of"]
+__all__ = ["Argument", "Context", "Exit", "Option", "OptionGroup", "command_of"]
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,60 @@ class Option(Argument):
     max: int | None = None
 
 
+@dataclass(frozen=True)
+class OptionGroup:
+    """Several options that reach the command as one value: what `build` returns for them.
+
+    They are the parameters of `build`, unless `hints` gives each one's name and annotation.
+    """
+
+    build: Callable[..., object]
+    hints: Mapping[str, Any] | None = None
+
+
 _COMPLETIONS = 500
 
 
 def command_of(name: str, function: Callable[..., None], **settings: Any) -> click.Command:
-    hints = typing.get_type_hints(function, include_extras=True)
-    wanted = inspect.signature(function).parameters
-    parameters = [_parameter(wanted[key], hints[key]) for key in wanted if hints[key] is not Context]
+    parameters, call_with = _bind(function)
 
     def call(**values: Any) -> None:
-        for key, value in values.items():
-            if isinstance(value, tuple):
-                values[key] = list(value) or None
-        function(**{key: values.get(key, click.get_current_context()) for key in wanted})
+        call_with(
+            {
+                key: (list(value) or None) if isinstance(value, tuple) else value
+                for key, value in values.items()
+            }
+        )
 
     text = inspect.getdoc(function)
     summary = (text or "").partition("\n")[0]
     return _Command(
         name, short_help=summary, params=parameters, callback=call, help=text, context_settings=settings
     )
+
+
+def _bind(
+    function: Callable[..., object], hints: Mapping[str, Any] | None = None
+) -> tuple[list[click.Parameter], Callable[[Mapping[str, Any]], object]]:
+    """The function's parameters for click, and a way to call it with the values that click has parsed."""
+    wanted: Mapping[str, inspect.Parameter]
+    if hints is None:
+        hints = typing.get_type_hints(function, include_extras=True)
+        wanted = inspect.signature(function).parameters
+    else:
+        wanted = {key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in hints}
+    parameters: list[click.Parameter] = []
+    getters: dict[str, Callable[[Mapping[str, Any]], object]] = {}
+    for key, parameter in wanted.items():
+        if hints[key] is Context:
+            getters[key] = lambda _: click.get_current_context()
+        elif isinstance(group := typing.get_args(hints[key])[1], OptionGroup):
+            members, getters[key] = _bind(group.build, group.hints)
+            parameters += members
+        else:
+            parameters.append(_parameter(parameter, hints[key]))
+            getters[key] = operator.itemgetter(key)
+    return parameters, lambda values: function(**{key: get(values) for key, get in getters.items()})
 
 
 class _Command(click.Command):

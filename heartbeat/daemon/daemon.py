@@ -5,6 +5,8 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import grpc
@@ -16,7 +18,6 @@ from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.view import Event, Kind, as_json
 from heartbeat.core.parsing.targets import parse_address
-from heartbeat.daemon.options import DaemonOptions
 from heartbeat.daemon.state_dir import claim_state_dir, coordinator_id
 from heartbeat.monitor.api.health import HealthService
 from heartbeat.monitor.api.service import MonitorService
@@ -36,12 +37,35 @@ Role = Literal["run", "agent", "monitor"]
 _LOGGED_AT_ONCE = 20
 
 
+@dataclass(frozen=True, kw_only=True)
+class DaemonOptions:
+    """What every daemon is told, whether by flags, variables or a file."""
+
+    listen: str | None = None
+    http: str | None = None
+    state_dir: Path | None = None
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    tls_ca: Path | None = None  # This and the next are for a monitor's calls to its targets.
+    tls_server_name: str | None = None
+    insecure: bool = False
+    retention: float | None = None
+    history_retention: float | None = None
+    log_format: str | None = None
+
+
+def configure_log(role: Role, options: DaemonOptions) -> None:
+    """Under `run` standard error is the command's, so only warnings go there."""
+    logs.configure(options.log_format or "text", logging.WARNING if role == "run" else logging.INFO)
+
+
 class Daemon:
     """Making one checks and reserves everything, so that bad input is an error before anything starts."""
 
     def __init__(self, role: Role, options: DaemonOptions, port_offset: int = 0) -> None:
-        # Under `run`, standard error is the command's.
-        logs.configure(options.log_format or "text", logging.WARNING if role == "run" else logging.INFO)
+        configure_log(role, options)
         self._role = role
         tls = None
         if options.tls_cert or options.tls_key or options.tls_client_ca:
@@ -129,7 +153,7 @@ class Daemon:
         return listener
 
     def _log(self, events: Sequence[Event]) -> None:
-        """A sidecar under `run` speaks only of trouble and of what it does."""
+        """Log each event but the first sight of a healthy worker. Under `run` none reaches the log level."""
         shown = [
             event
             for event in events

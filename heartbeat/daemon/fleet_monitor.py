@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from heartbeat.core.errors import UsageError
-from heartbeat.daemon.daemon import Daemon
-from heartbeat.daemon.options import DaemonOptions
+from heartbeat.daemon.daemon import Daemon, DaemonOptions
 from heartbeat.monitor.actions import Actions
 from heartbeat.monitor.config.settings import Config, load_config
 from heartbeat.monitor.discovery.discoverer import Discoverer

@@ -4,16 +4,20 @@ import asyncio
 import socket
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from heartbeat.agent.agent import Agent, Draining
 from heartbeat.agent.coordination import Coordination
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.service import PingService
+from heartbeat.agent.sources.base import Source
+from heartbeat.agent.sources.registry import Chosen
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.progress.judge import JudgeSettings
+from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.table import WorkerTable
-from heartbeat.daemon.daemon import Daemon
+from heartbeat.daemon.daemon import Daemon, DaemonOptions
 from heartbeat.system.logs import log
 from heartbeat.system.loop import LoopThread
 
@@ -23,20 +27,35 @@ _DELIVER_WITHIN = 2.0
 _FOUND_WITHIN = 2.0  # A monitor finds a new agent within two intervals.
 
 
+@dataclass(frozen=True, kw_only=True)
+class SidecarOptions:
+    """What both `run` and `agent` are told."""
+
+    daemon: DaemonOptions
+    sources: Chosen
+    judging: JudgeSettings
+    draining: Draining
+    drain_on: frozenset[int]  # The signals that begin a drain.
+
+
 class Sidecar:
     """A daemon with an agent in it. Its methods are for the main thread."""
 
     agent: Agent
 
-    def __init__(self, daemon: Daemon, settings: JudgeSettings, retention: float | None) -> None:
+    def __init__(self, daemon: Daemon, options: SidecarOptions) -> None:
         self.thread = LoopThread("heartbeat-agent")
-        self._daemon = daemon
-        self._table = WorkerTable(settings, retention or Tuning().retention)
+        self._daemon, self._draining = daemon, options.draining
+        self._table = WorkerTable(options.judging, options.daemon.retention or Tuning().retention)
         self._service: PingService | None = None
         self._opened_at = 0.0
 
-    def serve(self, poller: Poller, draining: Draining, subject: Sequence[str], *, list_ended: bool) -> None:
+    def serve(
+        self, sources: Sequence[Source], merger: Merger, subject: Sequence[str], *, list_ended: bool
+    ) -> None:
         """Open the ports. Pings are answered once the agent has been started."""
+        processes = [source for source in sources if source.WATCHES_PID]
+        poller = Poller([source for source in sources if not source.WATCHES_PID], processes, merger)
 
         async def serve() -> None:
             daemon, monitor = self._daemon, self._daemon.monitor
@@ -46,7 +65,7 @@ class Sidecar:
                 poller,
                 self._table,
                 memory,
-                draining,
+                self._draining,
                 lambda control: monitor.attach(daemon.address, socket.gethostname(), control),
                 monitor.note,
             )
@@ -58,10 +77,10 @@ class Sidecar:
 
         self.thread.run(serve(), _START_WITHIN)
 
-    def close(self, linger: float = 0.0, *, sought: bool = False) -> None:
+    def close(self, linger: float = 0.0, *, known_address: bool = False) -> None:
         """Deliver the last states, for which living workers get `linger` to end. Bounded; never raises.
 
-        `sought`: a monitor may be looking for this address, and would miss a job that ended at once.
+        `known_address`: a monitor may be trying this address, and would miss a job that ended at once.
         """
 
         async def close() -> None:
@@ -71,7 +90,7 @@ class Sidecar:
                     self.agent.poll()
                     while self._table.live() and time.monotonic() < deadline:
                         await asyncio.sleep(0.02)
-                    if sought and self._table.reports and not self._table.blanket:
+                    if known_address and self._table.reports and not self._table.blanket:
                         while (
                             not self._service.watched and time.monotonic() < self._opened_at + _FOUND_WITHIN
                         ):

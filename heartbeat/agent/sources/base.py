@@ -1,16 +1,41 @@
-"""The interface between the agent and each way to observe workers."""
+"""The interface between the agent and each way to observe workers. `registry.py` lists those ways."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
 from heartbeat.core.model.observation import Observation
 
 
-class Source(ABC):
-    """Every method runs on the agent's loop and must not block: slow input belongs in the source's own thread.
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a source may need to know of the sidecar that makes it."""
 
-    An exception is logged and harms no other source.
+    private_folder: Path | None = None  # Only under `run`, which removes it at the end.
+    stall_timeout: float | None = None
+
+
+class Source(ABC):
+    """Its methods run on the agent's loop and must not block: slow input belongs in the source's own thread.
+
+    An exception is logged and harms no other source. Only `poll` has to be written.
     """
+
+    # It observes the life and exit of one pid. What other sources see of that pid is merged into its worker.
+    WATCHES_PID: ClassVar[bool] = False
+    # Variables that the command of `run` must not inherit.
+    WITHHELD: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def create(cls, value: Any, setup: Setup) -> "Source":
+        """The source for one value of its option, or for None if it has no option.
+
+        Called in the main thread before anything starts. Raise UsageError for a bad value.
+        """
+        constructor: Callable[[Any], Source] = cls
+        return constructor(value)
 
     def start(self, wake: Callable[[], None]) -> None:  # noqa: B027
         """Begin. `wake`, which any thread may call, asks for a poll at once."""
@@ -25,8 +50,27 @@ class Source(ABC):
     def request_stop(self, incarnation: str) -> None:  # noqa: B027
         """Let the worker know that it should stop, if there is a way to tell it."""
 
-    def reset(self) -> None:  # noqa: B027
-        """The sidecar's command starts again: drop the evidence about its last incarnation."""
-
     def close(self) -> None:  # noqa: B027
         """Release every thread and descriptor."""
+
+    # Only `run` calls the rest.
+
+    def reset(self) -> None:  # noqa: B027
+        """The command starts again: drop the evidence about its last incarnation."""
+
+    def note_exit(self, pid: int, returncode: int) -> None:  # noqa: B027
+        """The supervisor has reaped this descendant of the command."""
+
+    def environment(self) -> Mapping[str, str]:
+        """Variables to give the command. This and the methods below run in the main thread."""
+        return {}
+
+    def descriptors(self) -> Sequence[int]:
+        """Replacements for the standard output and error of the command's next start, or nothing."""
+        return ()
+
+    def spawned(self) -> None:  # noqa: B027
+        """The command now has its own copies of the `descriptors`."""
+
+    def drain(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> None:  # noqa: B027
+        """The command has ended: deliver what it wrote to the `descriptors`. May block."""

@@ -1,4 +1,4 @@
-"""The command that `run` started, as its supervisor tells of it."""
+"""The command that `run` started, as its supervisor reports it."""
 
 import os
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from heartbeat.core.model.observation import Observation, Role
 
 
 class CommandSource(Source):
+    WATCHES_PID = True
+
     def __init__(self, name: str, group: str) -> None:
         self._name, self._group = name, group
         self._starts: list[Observation] = []

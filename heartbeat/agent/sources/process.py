@@ -19,6 +19,8 @@ _LARGEST_PID = 2**31 - 1
 
 
 class ProcessSource(Source):
+    WATCHES_PID = True
+
     def __init__(self, pid: int, *, presume_clean: bool = False) -> None:
         """An end of unknown status is a crash by default: death is all that this source alone can report."""
         if not 0 < pid <= _LARGEST_PID:

@@ -20,6 +20,7 @@ from heartbeat.core.model.observation import Observation, Position
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import printable, quote
 from heartbeat.system.logs import Repeats
+from heartbeat.system.tasks import keep_thread
 
 ENTRIES = 10_000
 _PERIOD = 0.5
@@ -47,7 +48,7 @@ class FileSource(Source):
         self.reset()
 
     def start(self, wake: Callable[[], None]) -> None:
-        threading.Thread(target=self._run, args=(wake,), name="heartbeat-file", daemon=True).start()
+        keep_thread(lambda: self._run(wake), "heartbeat-file")
 
     def poll(self, now: float) -> Sequence[Observation]:
         seen, since = self._seen, self._looking_since

@@ -3,19 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
 from heartbeat.agent.agent import Agent
+from heartbeat.agent.sources.base import Source
 from heartbeat.agent.sources.command import CommandSource
-from heartbeat.agent.sources.record.source import RecordSource
 from heartbeat.agent.supervise.supervisor import Supervisor, Watcher
 from heartbeat.core.model.states import ENDED, STUCK, Flag
 from heartbeat.core.policy.restarts import OnStall
 from heartbeat.system.logs import log
 from heartbeat.system.loop import LoopThread
-
-if TYPE_CHECKING:
-    from heartbeat.agent.sources.output.source import OutputSource
 
 
 class CommandWatcher(Watcher):
@@ -28,11 +24,10 @@ class CommandWatcher(Watcher):
         supervisor: Supervisor,
         on_stall: OnStall,
         command: CommandSource,
-        records: RecordSource | None,
-        output: "OutputSource | None",
+        sources: Sequence[Source],
     ) -> None:
         self._agent, self._thread, self._supervisor = agent, thread, supervisor
-        self._command, self._records, self._output = command, records, output
+        self._command, self._sources = command, sources
         self._pid = 0  # As the loop knows it.
         self._acting = False
         agent.stopper.command = supervisor
@@ -41,15 +36,15 @@ class CommandWatcher(Watcher):
 
     def outputs(self) -> Sequence[int]:
         try:
-            return self._output.descriptors() if self._output else ()
+            return next(filter(None, (source.descriptors() for source in self._sources)), ())
         except (OSError, RuntimeError) as error:
-            log.warning("cannot read the command's output for --progress-regex: %s", error)
+            log.warning("cannot read the command's output: %s", error)
             return ()
 
     def started(self, pid: int) -> None:
         at = time.monotonic()
-        if self._output:
-            self._output.spawned()
+        for source in self._sources:
+            source.spawned()
 
         def begin() -> None:
             first, self._pid, self._acting = not self._pid, pid, False
@@ -66,8 +61,7 @@ class CommandWatcher(Watcher):
         self._post(lambda: self._command.end(returncode, stall, at))
 
     def reaped(self, pid: int, returncode: int) -> None:
-        if records := self._records:
-            self._post(lambda: records.note_exit(pid, returncode))
+        self._post(lambda: self._agent.poller.note_exit(pid, returncode))
 
     def note(self, action: str) -> None:
         log.warning("%s", action)

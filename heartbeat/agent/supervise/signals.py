@@ -1,9 +1,9 @@
-"""Signals, received in the main thread's own time, and passed on exactly once.
+"""Signals, which the main thread takes when it is ready, and passed on exactly once.
 
 The command stays in our process group, so that the terminal, pipelines and `kill -- -PGID` treat it as if we
 were not there. A signal to the whole group then reaches it directly, and must not be forwarded as well. The
-kernel does not say whether a signal went to a group, so we keep a witness in the group: a `cat` that blocks
-every signal. What is pending there was not meant for us alone.
+kernel does not say whether a signal went to a group, so we keep a helper process in the group: a `cat` that
+blocks every signal. A signal that is pending there too was not sent to us alone.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ from heartbeat.core.errors import UsageError
 from heartbeat.core.text import quote
 
 _UNBLOCKABLE = {signal.SIGKILL, signal.SIGSTOP}
-# The rest come of our own writes. A real SIGSEGV or the like ends a process even when it is blocked.
+# SIGPIPE and SIGXFSZ come from our own writes. A real SIGSEGV or the like ends a process even when it is blocked.
 RECEIVED = frozenset(signal.valid_signals()) - _UNBLOCKABLE - {signal.SIGPIPE, signal.SIGXFSZ}
 JOB_CONTROL = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 _OF_TERMINAL = JOB_CONTROL | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _FROM_KERNEL = 0x80
-_ONE_BY_ONE = 0.02  # systemd and Slurm signal the processes of a job one after another.
+_SPREAD = 0.02  # systemd and Slurm signal the processes of a job one after another.
 
 
 def name_of(number: int) -> str:
@@ -48,7 +48,7 @@ class Arrival(NamedTuple):
     from_terminal: bool = False
 
 
-class Inbox:
+class SignalInbox:
     """Make it before any thread is started: threads inherit the mask, and none of them may take a signal."""
 
     def __init__(self) -> None:
@@ -57,20 +57,20 @@ class Inbox:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._thread = threading.get_ident()
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """From any thread: make `take` return SIGCHLD."""
         signal.pthread_kill(self._thread, signal.SIGCHLD)
 
     def take(self, timeout: float) -> Arrival:
         # Not sigtimedwait: CPython returns garbage from it when the timeout passes while we are stopped.
-        timer = threading.Timer(timeout, self.nudge)
+        timer = threading.Timer(timeout, self.wake)
         timer.daemon = True
         try:
             timer.start()
         except RuntimeError:  # Out of threads, which must not end the command.
             time.sleep(min(timeout, 0.05))
             if not signal.sigpending() & RECEIVED:
-                self.nudge()
+                self.wake()
         try:
             if not hasattr(signal, "sigwaitinfo"):
                 return Arrival(signal.sigwait(RECEIVED))
@@ -80,7 +80,7 @@ class Inbox:
             timer.cancel()
 
 
-def suffer(number: int) -> None:
+def take_default_action(number: int) -> None:
     """Take a signal's default action: stop until continued, or die."""
     if number not in _UNBLOCKABLE:
         signal.signal(number, signal.SIG_DFL)
@@ -89,19 +89,22 @@ def suffer(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {number})
 
 
-class Witness:
-    """Without `cat` or /proc there is none, and only the terminal's signals are known to be shared."""
+class GroupSignals:
+    """Tells which signals went to the whole process group, by way of the helper process described above.
+
+    Without `cat` or /proc there is no helper, and only the terminal's signals are known to be shared.
+    """
 
     def __init__(self) -> None:
         self.pid = 0
-        self._leash = -1  # It exits when this closes, also if we are killed.
+        self._helper_stdin = -1  # The helper exits when this closes, also if we are killed.
         self._seen: set[int] = set()
 
     def start(self) -> None:
         with contextlib.suppress(OSError):
             if os.readlink("/proc/self") != str(os.getpid()):
                 return
-            end, self._leash = os.pipe()
+            end, self._helper_stdin = os.pipe()
             quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
             actions = [(os.POSIX_SPAWN_DUP2, end, 0), *quiet]
             try:
@@ -114,17 +117,17 @@ class Witness:
     def saw(self, number: int) -> bool:
         """Whether the signal that we have just taken went to others too."""
         if self.pid and number not in self._seen | self._pending():
-            time.sleep(_ONE_BY_ONE)
+            time.sleep(_SPREAD)
         self._collect()
         shared = number in self._seen
         self._seen.discard(number)
         return shared
 
-    def tidy(self) -> None:
-        """Forget what was sent to the witness alone, or it would swallow a later signal of ours."""
+    def drop_stray(self) -> None:
+        """Forget what was sent to the helper alone, or a later signal to us alone would not be forwarded."""
         self._collect()
         if self._seen:
-            time.sleep(_ONE_BY_ONE)
+            time.sleep(_SPREAD)
             self._seen &= signal.sigpending()
 
     def reaped(self, pid: int) -> None:
@@ -133,15 +136,15 @@ class Witness:
             self.close()
 
     def close(self) -> None:
-        if self._leash >= 0:
-            os.close(self._leash)
+        if self._helper_stdin >= 0:
+            os.close(self._helper_stdin)
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)
-        self.pid, self._leash = 0, -1
+        self.pid, self._helper_stdin = 0, -1
 
     def _collect(self) -> None:
-        """A pending signal cannot be taken back, so a witness serves once."""
+        """A pending signal cannot be taken back, so a helper that has one is replaced."""
         if pending := self._pending():
             self._seen |= pending
             self.close()

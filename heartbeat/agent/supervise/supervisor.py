@@ -14,14 +14,21 @@ from concurrent.futures import Future
 
 from heartbeat.agent.supervise.launch import Launch, adopt_orphans
 from heartbeat.agent.supervise.process_tree import KILL_AFTER, TERMINATE, ProcessTree, descendants
-from heartbeat.agent.supervise.signals import JOB_CONTROL, Arrival, Inbox, Witness, name_of, suffer
+from heartbeat.agent.supervise.signals import (
+    JOB_CONTROL,
+    Arrival,
+    GroupSignals,
+    SignalInbox,
+    name_of,
+    take_default_action,
+)
 from heartbeat.agent.supervise.stopping import EVIDENCE_WAIT
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.policy.restarts import Restarts
 
 # __WNOTHREAD: leave the children of other threads, such as py-spy, to those who wait for them.
 _WAIT_FLAGS = os.WNOHANG | os.WUNTRACED | os.WCONTINUED | (0x20000000 if sys.platform == "linux" else 0)
-_IDLE, _BUSY = 2.0, 0.1
+_SLOW_POLL, _FAST_POLL = 2.0, 0.1
 _SUSPENDS_WITHIN = 5.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -56,21 +63,23 @@ class Supervisor:
     """`drain_on` are the signals that we hold back, to drain for `grace` instead."""
 
     def __init__(
-        self, launch: Launch, inbox: Inbox, restarts: Restarts, grace: float, drain_on: frozenset[int]
+        self, launch: Launch, inbox: SignalInbox, restarts: Restarts, grace: float, drain_on: frozenset[int]
     ) -> None:
         self.watcher = Watcher()
         self.pid = 0
         self._launch, self._inbox, self._restarts = launch, inbox, restarts
         self._grace, self._drain_on = grace, drain_on
-        self._witness = Witness()
-        self._strangers = descendants()  # Ours by an exec, as in `heartbeat run ... > >(tee log)`.
+        self._group_signals = GroupSignals()
+        self._inherited_children = (
+            descendants()
+        )  # From before an exec, as in `heartbeat run ... > >(tee log)`.
         self._returncode: int | None = None
-        self._deadline = math.inf  # Of a stop.
+        self._deadline = math.inf  # When a stop stops waiting and uses force.
         self._exit_code: int | None = None
         self._stall = ""
-        self._wanted_until = -math.inf  # An end before this time was asked for.
+        self._end_expected_until = -math.inf  # An end before this time was asked for.
         self._last_interrupt = 0
-        self._unshared: set[int] = set()
+        self._pending_at_start: set[int] = set()
         self._stopped = False
         self._suspend = 0, -math.inf
 
@@ -78,19 +87,19 @@ class Supervisor:
         """From any thread: end the command for good, by force after the grace."""
         self.expect_end(math.inf, exit_code)
         self._deadline = min(self._deadline, time.monotonic() + grace)
-        self._inbox.nudge()
+        self._inbox.wake()
 
     def expect_end(self, seconds: float, exit_code: int | None = None) -> None:
         """From any thread: an end within that time is no failure to restart from."""
-        if exit_code is not None or time.monotonic() > self._wanted_until:
+        if exit_code is not None or time.monotonic() > self._end_expected_until:
             self._exit_code = exit_code
-        self._wanted_until = max(self._wanted_until, time.monotonic() + seconds)
+        self._end_expected_until = max(self._end_expected_until, time.monotonic() + seconds)
 
     def abort(self, pid: int, stall: str) -> None:
         """From any thread: that start of the command is hung."""
         if pid == self.pid and self._returncode is None:
             self._stall = stall
-            self._inbox.nudge()
+            self._inbox.wake()
 
     def run(self) -> int:
         """What to exit with. Below zero, the signal to die of."""
@@ -99,12 +108,12 @@ class Supervisor:
             while True:
                 began = time.monotonic()
                 self._start()
-                returncode = self._see_out()
+                returncode = self._wait_for_end()
                 if not self._wait_to_restart(returncode, time.monotonic() - began):
                     break
         finally:
-            self._witness.close()
-        if self._exit_code is not None and time.monotonic() < self._wanted_until:
+            self._group_signals.close()
+        if self._exit_code is not None and time.monotonic() < self._end_expected_until:
             return self._exit_code
         if self._stall:  # Never 0, nor a death by SIGTERM, which systemd takes for a clean stop.
             return 128 - returncode if returncode < 0 else returncode or 1
@@ -113,18 +122,20 @@ class Supervisor:
     def _start(self) -> None:
         outputs = self.watcher.outputs()
         self._stall, self._stopped, self._last_interrupt = "", False, 0
-        self._unshared = set(signal.sigpending())  # These came before there was a command to share them.
+        self._pending_at_start = set(
+            signal.sigpending()
+        )  # These came before there was a command to share them.
         self.pid = self._launch.spawn(self._inbox.inherited_mask, outputs)
         self._returncode = None
         self.watcher.started(self.pid)
         if not self._restarts.possible:
             self._launch.let_go(keep=(1, 2) if outputs else (2,))
-        if not self._witness.pid:
-            self._witness.start()
+        if not self._group_signals.pid:
+            self._group_signals.start()
 
-    def _see_out(self) -> int:
+    def _wait_for_end(self) -> int:
         self._wait(
-            lambda: self._returncode is not None or self._stall or self._deadline < math.inf, pace=_IDLE
+            lambda: self._returncode is not None or self._stall or self._deadline < math.inf, pace=_SLOW_POLL
         )
         if self._deadline < math.inf and not self._stall:
             # A wrapper may be gone while the workers beneath it still write their checkpoints.
@@ -132,8 +143,8 @@ class Supervisor:
                 lambda: time.monotonic() >= self._deadline or not (self._running() or self.watcher.busy())
             )
         if self._stall or self._deadline < math.inf:
-            self._clear("the job is hung" if self._stall else "the grace is over")
-        self._wait(lambda: not self._running(), pace=_IDLE)
+            self._terminate_all("the job is hung" if self._stall else "the grace is over")
+        self._wait(lambda: not self._running(), pace=_SLOW_POLL)
         assert self._returncode is not None
         return self._returncode
 
@@ -142,7 +153,7 @@ class Supervisor:
             -self._last_interrupt,
             128 + self._last_interrupt,
         )
-        if interrupted or time.monotonic() < self._wanted_until:
+        if interrupted or time.monotonic() < self._end_expected_until:
             return False
         if not self._restarts.wanted(failed=returncode != 0, stalled=bool(self._stall)):
             return False
@@ -150,25 +161,28 @@ class Supervisor:
         if delay is None:
             self.watcher.note(f"not restarting: --max-restarts {self._restarts.most} is used up")
             return False
-        self._clear("the command has ended")
+        self._terminate_all("the command has ended")
         self.watcher.note(f"restart {self._restarts.used} of {self._restarts.most} in {spell(delay)}")
-        return not self._wait(lambda: self._wanted_until == math.inf, delay)
+        return not self._wait(lambda: self._end_expected_until == math.inf, delay)
 
-    def _clear(self, why: str) -> None:
+    def _terminate_all(self, why: str) -> None:
         """End the command and all its descendants."""
         family = ProcessTree([os.getpid()])
 
         def gone() -> bool:
-            return not family.living({self._witness.pid, *self._strangers}) and not self._running()
+            return (
+                not family.living({self._group_signals.pid, *self._inherited_children})
+                and not self._running()
+            )
 
         def send(*numbers: int) -> None:
-            members = family.living({self._witness.pid, *self._strangers})
+            members = family.living({self._group_signals.pid, *self._inherited_children})
             family.send(*numbers)
             for number in numbers if self.pid not in members else ():
                 self._send(number)
 
         if saving := self.watcher.save_evidence():
-            self._wait(saving.done, EVIDENCE_WAIT + 1, pace=_BUSY / 4)
+            self._wait(saving.done, EVIDENCE_WAIT + 1, pace=_FAST_POLL / 4)
         if gone():
             return
         self.watcher.note(f"{why}: sending SIGTERM" if self._running() else "sending SIGTERM to what is left")
@@ -176,15 +190,15 @@ class Supervisor:
         if self._wait(gone, KILL_AFTER):
             return
         self.watcher.note(f"still running after {spell(KILL_AFTER)}: sending SIGKILL")
-        for _ in range(int(KILL_AFTER / _BUSY)):  # Again, for children that were forked meanwhile.
+        for _ in range(int(KILL_AFTER / _FAST_POLL)):  # Again, for children that were forked meanwhile.
             send(signal.SIGKILL)
-            if self._wait(gone, _BUSY):
+            if self._wait(gone, _FAST_POLL):
                 return
 
     def _running(self) -> bool:
         return self._returncode is None
 
-    def _wait(self, done: Callable[[], object], timeout: float = math.inf, pace: float = _BUSY) -> bool:
+    def _wait(self, done: Callable[[], object], timeout: float = math.inf, pace: float = _FAST_POLL) -> bool:
         """Serves signals and children until `done`, or returns False after the timeout."""
         deadline = time.monotonic() + timeout
         while not done():
@@ -198,18 +212,20 @@ class Supervisor:
             while pending := signal.sigpending() & {signal.SIGTERM, *_INTERRUPTS, *self._drain_on}:
                 self._relay(Arrival(signal.sigwait(pending)))
             self._reap()
-            self._witness.tidy()
+            self._group_signals.drop_stray()
         return True
 
     def _relay(self, arrival: Arrival) -> None:
         number = arrival.number
-        self._understand(number)
-        shared = (self._witness.saw(number) or arrival.from_terminal) and number not in self._unshared
-        self._unshared.discard(number)
+        self._note_signal(number)
+        shared = (
+            self._group_signals.saw(number) or arrival.from_terminal
+        ) and number not in self._pending_at_start
+        self._pending_at_start.discard(number)
         if number not in self._drain_on and not (shared and self._in_our_group()):
             self._send(number)
 
-    def _understand(self, number: int) -> None:
+    def _note_signal(self, number: int) -> None:
         reason = f"the sidecar got {name_of(number)}"
         if number in self._drain_on:
             self.watcher.signalled(reason, self._grace)
@@ -239,14 +255,14 @@ class Supervisor:
                     self._returncode = os.waitstatus_to_exitcode(status)
                     self.watcher.ended(self._returncode, self._stall)
                 else:
-                    self._witness.reaped(pid)
-                    self._strangers.discard(pid)
+                    self._group_signals.reaped(pid)
+                    self._inherited_children.discard(pid)
                     self.watcher.reaped(pid, os.waitstatus_to_exitcode(status))
         # After Ctrl-Z the shell waits for us to stop. A command that was stopped alone is `frozen`, and we go on.
         number, until = self._suspend
         if (self._stopped or not self._running()) and time.monotonic() < until:
             self._suspend = 0, -math.inf
-            suffer(number)
+            take_default_action(number)
 
     def _in_our_group(self) -> bool:
         try:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from heartbeat.agent.sources.base import Source
+from heartbeat.agent.sources.base import Setup, Source
 from heartbeat.agent.sources.notify.state import Notified, apply
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Activity, Observation, Position
@@ -50,6 +50,12 @@ class NotifySource(Source):
             raise UsageError(
                 f"cannot make the socket {self._path}: {error.strerror}; use a local XDG_RUNTIME_DIR"
             ) from None
+
+    @classmethod
+    def create(cls, value: None, setup: Setup) -> Source:
+        if setup.private_folder is None:
+            raise UsageError("there is no folder for the socket, so notify messages will not be seen")
+        return cls(setup.private_folder, setup.stall_timeout)
 
     def environment(self) -> dict[str, str]:
         microseconds = round((self._timeout or _INVITATION) * 1e6)

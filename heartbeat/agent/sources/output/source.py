@@ -13,6 +13,7 @@ from heartbeat.agent.sources.output.lines import Lines, compile_pattern
 from heartbeat.agent.sources.output.relay import Relay
 from heartbeat.core.model.observation import Observation, Position
 from heartbeat.system.logs import Repeats
+from heartbeat.system.tasks import keep_thread
 
 _REST = 0.05
 
@@ -64,7 +65,7 @@ class OutputSource(Source):
         self._scan()
 
     def start(self, wake: Callable[[], None]) -> None:
-        threading.Thread(target=self._run, args=(wake,), name="heartbeat-regex", daemon=True).start()
+        keep_thread(lambda: self._run(wake), "heartbeat-regex")
 
     def poll(self, now: float) -> Sequence[Observation]:
         return [self._seen]

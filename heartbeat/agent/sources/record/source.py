@@ -7,8 +7,10 @@ import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from heartbeat.agent.sources.base import Source
+from heartbeat.agent import folders
+from heartbeat.agent.sources.base import Setup, Source
 from heartbeat.agent.sources.record.owner import STATUS_WAIT, RecordOwner
+from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Observation
 from heartbeat.system.logs import Repeats
@@ -29,6 +31,14 @@ class RecordSource(Source):
         self._repeats = Repeats()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._wake: Callable[[], None] = lambda: None
+
+    @classmethod
+    def create(cls, value: Path | None, setup: Setup) -> Source:
+        if value is not None:
+            folders.claim(value)
+        if (folder := value or setup.private_folder) is None:
+            raise UsageError("there is no folder for records, so beats will not be seen")
+        return cls(folder)
 
     def start(self, wake: Callable[[], None]) -> None:
         self._wake = wake

@@ -18,6 +18,7 @@ from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.text import printable, quote
 from heartbeat.system.logs import Repeats, log
+from heartbeat.system.tasks import keep_thread
 
 RUNS = 1000
 ENTRIES = 200_000
@@ -55,7 +56,7 @@ class LogdirSource(Source):
         self._turned_at = time.monotonic()
 
     def start(self, wake: Callable[[], None]) -> None:
-        threading.Thread(target=self._work, args=(wake,), name="heartbeat-logdir", daemon=True).start()
+        keep_thread(lambda: self._work(wake), "heartbeat-logdir")
 
     def poll(self, now: float) -> Sequence[Observation]:
         with self._lock:

@@ -1,0 +1,60 @@
+"""The life of `heartbeat agent`: watch workers that something else starts, until a signal or an order ends it."""
+
+import signal
+from pathlib import Path
+
+from heartbeat.agent.sources.base import Setup
+from heartbeat.agent.sources.registry import create_sources
+from heartbeat.agent.supervise.signals import JOB_CONTROL, SignalInbox, name_of, take_default_action
+from heartbeat.core.progress.merging import Merger
+from heartbeat.daemon.daemon import Daemon, configure_log
+from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
+from heartbeat.system.paths import runtime_dir
+
+_LINGER = 1.0  # For the exit statuses of the workers that it has ended.
+
+
+def run_agent(options: SidecarOptions) -> int:
+    """The code to exit with."""
+    inbox = SignalInbox()
+    configure_log("agent", options.daemon)
+    chosen = options.sources or {"--dir": [runtime_dir() / "workers"]}
+    sources = create_sources("agent", chosen, Setup(stall_timeout=options.judging.stall_timeout))
+    # What was saved about the workers is applied only by an agent that watches the same things.
+    subject = [str(v.absolute() if isinstance(v, Path) else v) for values in chosen.values() for v in values]
+    sidecar = Sidecar(Daemon("agent", options.daemon), options)
+    ended_workers = False
+    try:
+        sidecar.serve(sources, Merger(), subject, list_ended=True)
+        ended_workers = _serve_until_stopped(sidecar, inbox, options.drain_on)
+        return (ended_workers and sidecar.agent.exit_code) or 0
+    finally:
+        sidecar.close(_LINGER if ended_workers else 0.0)
+
+
+def _serve_until_stopped(sidecar: Sidecar, inbox: SignalInbox, drain_on: frozenset[int]) -> bool:
+    """Whether it has ended its workers. If not, a signal has stopped the agent alone."""
+    agent, post = sidecar.agent, sidecar.thread.loop.call_soon_threadsafe
+    ending = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup has it ignored.
+        ending.add(signal.SIGHUP)
+
+    def is_done() -> bool:
+        return agent.exiting and agent.stopper.idle
+
+    def drain(number: int) -> None:
+        order = agent.order(f"the sidecar got {name_of(number)}", by_signal=True)
+        (agent.exit if number in ending else agent.stopper.stop_all)(order)
+        agent.wake()
+
+    agent.listeners.append(lambda: inbox.wake() if is_done() else None)
+    post(agent.start)
+    while not is_done():
+        number = inbox.take(60).number
+        if number in drain_on:
+            post(drain, number)
+        elif number in ending:
+            return False
+        elif number in JOB_CONTROL:
+            take_default_action(number)
+    return True

@@ -1,0 +1,109 @@
+"""The life of `heartbeat run`: set up the monitoring, supervise the command, and say how to exit."""
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from heartbeat.agent import folders
+from heartbeat.agent.sources.base import Setup
+from heartbeat.agent.sources.command import CommandSource
+from heartbeat.agent.sources.registry import create_sources
+from heartbeat.agent.supervise.command_watcher import CommandWatcher
+from heartbeat.agent.supervise.launch import Launch
+from heartbeat.agent.supervise.signals import SignalInbox
+from heartbeat.agent.supervise.supervisor import Supervisor
+from heartbeat.core.errors import UsageError
+from heartbeat.core.limits import NAME_LENGTH
+from heartbeat.core.policy.restarts import OnStall, Restarts
+from heartbeat.core.progress.merging import Merger
+from heartbeat.core.text import printable
+from heartbeat.daemon.daemon import Daemon, configure_log
+from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
+from heartbeat.system.logs import log
+from heartbeat.worker import identity
+
+# These name what this sidecar holds. Another one that the command starts would collide with it.
+_NOT_INHERITED = ("HEARTBEAT_LISTEN", "HEARTBEAT_HTTP", "HEARTBEAT_STATE_DIR")
+_LINGER = 1.0  # For workers that end a moment after the command.
+
+
+def run_command(
+    argv: Sequence[str], variables: Mapping[str, str], restarts: Restarts, options: SidecarOptions
+) -> int:
+    """The code to exit with; below zero, the signal to die of. The command also gets the `variables`.
+
+    Bad input is an error before the command starts. After any other fault the command runs unwatched.
+    """
+    inbox = SignalInbox()
+    launch = Launch(argv)
+    launch.environment.update(variables)
+    for variable in _NOT_INHERITED:
+        launch.environment.pop(variable, None)
+    supervisor = Supervisor(launch, inbox, restarts, options.draining.grace, options.drain_on)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            _start_monitoring(argv, launch.environment, supervisor, restarts.on_stall, options, cleanup)
+        except UsageError:
+            raise
+        except Exception as error:
+            log.warning("the command runs unwatched, since the sidecar could not start: %r", error)
+        return supervisor.run()
+
+
+def _start_monitoring(
+    argv: Sequence[str],
+    env: dict[str, str],
+    supervisor: Supervisor,
+    on_stall: OnStall,
+    options: SidecarOptions,
+    cleanup: contextlib.ExitStack,
+) -> None:
+    """Adds to `env` what the command needs in order to report."""
+    configure_log("run", options.daemon)
+    name = printable(identity.worker_name(env, identity.launcher_rank(env), argv), NAME_LENGTH)
+    group = printable(identity.group_name(env), NAME_LENGTH)
+    launcher_name = printable(identity.worker_name(env, None, argv), NAME_LENGTH)
+    merger = Merger(launcher_name, keep_group=bool(env.get("HEARTBEAT_GROUP", "").strip()))
+    command = CommandSource(name, group)
+    folder = _private_folder(cleanup)
+    setup = Setup(private_folder=folder, stall_timeout=options.judging.stall_timeout)
+    sources = create_sources("run", options.sources, setup)
+
+    sidecar = Sidecar(Daemon("run", options.daemon, port_offset=identity.local_rank(env) or 0), options)
+    listen = options.daemon.listen
+    cleanup.callback(sidecar.close, _LINGER, known_address=listen is not None and not listen.endswith(":0"))
+    if folder:
+        env["HEARTBEAT_DIR"] = str(folder)
+    # Only the very same command, in the same place, inherits deadlines and restart counts.
+    subject = [_working_folder(), group, name, *argv]
+    sidecar.serve([command, *sources], merger, subject, list_ended=False)
+    for source in sources:
+        for variable in source.WITHHELD:
+            env.pop(variable, None)
+        env.update(source.environment())
+        cleanup.callback(source.drain, _LINGER, _is_interrupted)
+    supervisor.watcher = CommandWatcher(sidecar.agent, sidecar.thread, supervisor, on_stall, command, sources)
+
+
+def _private_folder(cleanup: contextlib.ExitStack) -> Path | None:
+    try:
+        folder = folders.make_private()
+    except (OSError, UsageError) as error:
+        log.warning("cannot make a folder for the command's records: %s", error)
+        return None
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def _is_interrupted() -> bool:
+    return bool(signal.sigpending() & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
