@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from enum import StrEnum
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import LONGEST_DURATION, NAME_LENGTH
@@ -12,9 +11,8 @@ from heartbeat.core.model.target import Target
 from heartbeat.core.model.view import Selection
 from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.parsing.targets import distinct, parse_targets
+from heartbeat.core.parsing.words import parse_members
 from heartbeat.core.text import quote
-
-E = TypeVar("E", bound=StrEnum)
 
 Names = str | Iterable[str]
 Duration = float | str
@@ -67,18 +65,9 @@ def selection(group: Names | None, name: Names | None, state: Names | None, flag
     return Selection(
         groups=frozenset(names(group)),
         names=frozenset(names(name)),
-        states=_members(State, state),
-        flags=_members(Flag, flag),
+        states=parse_members(State, names(state)),
+        flags=parse_members(Flag, names(flag)),
     )
-
-
-def _members(kind: type[E], given: Names | None) -> frozenset[E]:
-    known = {member.value: member for member in kind}
-    words = [word.strip().lower().replace("-", "_") for text in names(given) for word in text.split(",")]
-    for word in words:
-        if word not in known:
-            raise UsageError(f"{quote(word)} is not a {kind.__name__.lower()}; use {', '.join(known)}")
-    return frozenset(known[word] for word in words)
 
 
 def coordinator(given: str | None) -> str | None:

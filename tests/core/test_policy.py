@@ -1,20 +1,28 @@
+import json
+from pathlib import Path
+
 import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from heartbeat.core.errors import UsageError
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Group, Worker
+from heartbeat.core.parsing.documents import parse_json
 from heartbeat.core.policy.engine import LINGER, SETTLE, TOGETHER, Policy, PolicyState, Verb
-from heartbeat.core.policy.rules import ActionSettings
+from heartbeat.core.policy.rules import ActionSettings, Rule
 from heartbeat.core.policy.safeguards import Trouble
+from heartbeat.monitor.config.rules import read_rule
+from heartbeat.monitor.config.typed import Reader
 
 HOOK = {"webhook": {"url": "http://127.0.0.1:1/hook"}}
 
 
 def rules(*bodies, **rest):
     named = [{"name": f"r{index}", **body} for index, body in enumerate(bodies)]
-    return msgspec.convert({"rules": named, **rest}, ActionSettings)
+    value, place = parse_json(json.dumps({"rules": named, **rest}), "actions")
+    return Reader(Path(), {Rule: read_rule}).read(value, ActionSettings, place)
 
 
 def worker(name, state="stalled", **fields):
@@ -201,9 +209,9 @@ def test_actions_never_exceed_the_budget_or_pass_a_safeguard(budget, moments):
                 for one in decision.workers:
                     assert one.state is not State.WAITING
                     assert Flag.HELD not in one.flags
-                    if decision.rule.shutdown:
+                    if decision.rule.ends:
                         assert one.actionable or Flag.NONFINITE in one.flags
-                    if decision.rule.shutdown == "culprit":
+                    if decision.rule.ends == "culprit":
                         assert one.name in decision.group.culprits
 
 
@@ -228,6 +236,6 @@ def test_actions_never_exceed_the_budget_or_pass_a_safeguard(budget, moments):
     ],
 )
 def test_a_bad_rule_names_its_fault_and_no_secret(body, message):
-    with pytest.raises(msgspec.ValidationError, match=message) as caught:
+    with pytest.raises(UsageError, match=message) as caught:
         rules(body)
     assert "hunter2" not in str(caught.value)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from heartbeat.core.errors import UsageError
+from heartbeat.core.parsing.encodings import DOCUMENT_BYTES
 from heartbeat.monitor.config.settings import load_config
-from heartbeat.monitor.config.text import DOCUMENT_BYTES
 from heartbeat.monitor.discovery.file import TargetFile, read_targets
 from heartbeat.monitor.discovery.formats import is_target_list, parse_list
 

@@ -10,7 +10,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import grpc
-import msgspec
 import pytest
 from grpc_health.v1 import health, health_pb2_grpc
 
@@ -18,9 +17,9 @@ import heartbeat
 from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Group
 from heartbeat.core.policy.engine import Decision, Fired, Verb
-from heartbeat.core.policy.rules import Rule
 from heartbeat.monitor.actions import alertmanager, delivery, webhook
 from heartbeat.monitor.actions.command import run_command
+from tests.core.test_policy import rules
 from tests.harness import PATIENCE, fetch, free_port, need, until
 
 HANGS = """
@@ -86,7 +85,7 @@ def start_alertmanager(lab, url):
 def test_alertmanager_gets_one_alert_and_its_resolution_across_a_restart(lab, receiver):
     url = start_alertmanager(lab, f"{receiver.url}/paged")
     (lab.folder / "token").write_text("hunter2\n")
-    rules = config(
+    path = config(
         lab,
         {"name": "page", "when": "stalled", "alertmanager": {"url": url, "labels": {"severity": "page"}}},
         {
@@ -98,7 +97,7 @@ def test_alertmanager_gets_one_alert_and_its_resolution_across_a_restart(lab, re
     agent = lab.daemon("agent")
     for name in ("a", "b", "c"):
         lab.spawn(*lab.script(HANGS, f"{name}.py"), env={"HEARTBEAT_NAME": name, "HEARTBEAT_GROUP": "pool"})
-    monitor = lab.daemon("monitor", agent.address, "--config", rules)
+    monitor = lab.daemon("monitor", agent.address, "--config", path)
     for name in "abc":
         monitor.wait_for(name, "healthy")
     (lab.folder / "hang").touch()
@@ -113,12 +112,12 @@ def test_alertmanager_gets_one_alert_and_its_resolution_across_a_restart(lab, re
     monitor.process.kill()
     monitor.process.wait()
     first_log = monitor.log
-    monitor = lab.daemon("monitor", agent.address, "--config", rules, address=monitor.address)
+    monitor = lab.daemon("monitor", agent.address, "--config", path, address=monitor.address)
     assert len(json.loads(fetch(f"{url}/api/v2/alerts"))) == 1
     (lab.folder / "hang").unlink()
     until(lambda: len(receiver.bodies("/paged")) == len(receiver.bodies("/hunter2")) == 2, monitor.describe)
-    for path in ("/paged", "/hunter2"):
-        assert [body["status"] for body in receiver.bodies(path)] == ["firing", "resolved"]
+    for to in ("/paged", "/hunter2"):
+        assert [body["status"] for body in receiver.bodies(to)] == ["firing", "resolved"]
     assert {headers["Authorization"] for to, headers, *_ in receiver.posts if to != "/paged"} == {
         "Bearer hunter2"
     }
@@ -171,10 +170,10 @@ def test_a_fleet_event_is_one_incident_and_one_notice_and_brakes_commands(lab, r
         server.start()
     targets = lab.folder / "targets.json"
     targets.write_text(json.dumps([{"targets": [a], "labels": {"group": f"g{a[-5:]}"}} for a in servers]))
-    rules = config(
+    path = config(
         lab, {"name": "chat", "webhook": {"url": receiver.url}}, {"name": "act", "command": ["touch", "x"]}
     )
-    monitor = lab.daemon("monitor", "--targets-file", targets, "--config", rules)
+    monitor = lab.daemon("monitor", "--targets-file", targets, "--config", path)
     for address in servers:
         monitor.wait_for(address, "healthy")
     for server in servers.values():
@@ -188,9 +187,9 @@ def test_a_fleet_event_is_one_incident_and_one_notice_and_brakes_commands(lab, r
     assert not (lab.folder / "x").exists()
 
 
-def decision(verb=Verb.FIRE, **action):
-    rule = msgspec.convert({"name": "r", **action}, Rule)
-    return Decision(verb=verb, rule=rule, group=Group(name="g", state=State.STALLED), began=1000.0)
+def decision(verb=Verb.FIRE, group="g", **action):
+    (rule,) = rules(action).rules
+    return Decision(verb=verb, rule=rule, group=Group(name=group, state=State.STALLED), began=1000.0)
 
 
 def test_a_webhook_retries_in_order_within_bounds_and_follows_no_redirect(receiver, monkeypatch):
@@ -200,10 +199,10 @@ def test_a_webhook_retries_in_order_within_bounds_and_follows_no_redirect(receiv
     queue = webhook.WebhookQueue(lambda _, failure: outcomes.append(failure))
     receiver.statuses += [503, 429, 200, 307]
     for number in range(4):
-        queue.add(decision(webhook={"url": receiver.url}), number)
-    queue.add(decision(webhook={"url": f"http://me:hunter2@127.0.0.1:{free_port()}/hunter2"}), 4)
+        queue.add(decision(group=str(number), webhook={"url": receiver.url}), 1000.0)
+    queue.add(decision(webhook={"url": f"http://me:hunter2@127.0.0.1:{free_port()}/hunter2"}), 1000.0)
     asyncio.run(queue.drain())
-    assert [body for _, _, body, _ in receiver.posts] == [1, 1, 1, 2, 3]
+    assert [int(body["group"]) for _, _, body, _ in receiver.posts] == [1, 1, 1, 2, 3]
     assert outcomes == [
         "4 newer notices are waiting",
         "",
@@ -222,11 +221,11 @@ def test_an_alert_is_sent_again_until_it_is_resolved(receiver, monkeypatch):
         sender = alertmanager.AlertSender(
             decision(**action).rule, lambda _, failure: outcomes.append(failure)
         )
-        sender.show({"g": Fired(1000.0, 1000.0, State.STALLED, "stuck", {})})
+        sender.show(sender.rule, {"g": Fired(1000.0, 1000.0, State.STALLED, "stuck", {})})
         sender.add(decision(**action), 1000.0)
         sending = asyncio.create_task(sender.drain())
         await asyncio.to_thread(until, lambda: len(receiver.posts) > 4)
-        sender.show({})
+        sender.show(sender.rule, {})
         sender.add(decision(Verb.RESOLVE, **action), 2000.0)
         await sending
 

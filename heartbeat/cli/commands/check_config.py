@@ -8,8 +8,7 @@ from heartbeat.cli.signatures import Argument
 from heartbeat.core.model.target import Target
 from heartbeat.core.text import count, fold, printable
 from heartbeat.monitor.config.settings import load_config
-from heartbeat.monitor.config.text import decode, read_bytes
-from heartbeat.monitor.discovery.file import read_targets
+from heartbeat.monitor.discovery.file import read_targets, read_text
 from heartbeat.monitor.discovery.formats import is_target_list
 
 
@@ -27,7 +26,7 @@ def check_config(
       heartbeat check-config targets.json hosts.txt
     """
     for path in files:
-        if is_target_list(decode(read_bytes(path), str(path))):
+        if is_target_list(read_text(path)):
             _show_targets(path, read_targets(path))
             continue
         config = load_config(path)

@@ -1,8 +1,8 @@
 """Decides what the monitor's rules do, and when.
 
-A rule meets a group in an episode, which lasts while anything in the group matches it. An episode fires once,
-however many ranks match, and is resolved when it ends. A shutdown or a command must also get past the
-safeguards, the brake and the budget; one that does not is held back, and tried again while it lasts.
+An episode is the time in which anything in one group matches one rule. It fires once, however many ranks match,
+and is resolved when it ends. An action that can change the fleet must also pass the safeguards, the budget and
+the brake, which is on while many agents are lost at once. Until it does it is held back, and tried again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,7 +64,7 @@ class _Episode:
     ends: float
     lasted: dict[str, float] = field(default_factory=dict)  # By worker; the group itself is under "".
     fired: Fired | None = None
-    excuse: str = ""
+    obstacle: str = ""
 
 
 class Policy:
@@ -151,13 +151,13 @@ class Policy:
             due = _further(rule, group, fired, due, now)
             if not due:
                 return []
-        workers, excuse = shutdown_targets(rule, trouble, due) if rule.shutdown else (due, "")
+        workers, obstacle = shutdown_targets(rule, trouble, due) if rule.ends else (due, "")
         if rule.intervenes:
-            excuse = excuse or self._restraint(now)
-        if excuse:
-            if excuse == episode.excuse:
+            obstacle = obstacle or self._brake_or_budget(now)
+        if obstacle:
+            if obstacle == episode.obstacle:
                 return []
-            episode.excuse = excuse
+            episode.obstacle = obstacle
             verb, workers = Verb.HOLD_BACK, due
         else:
             if rule.intervenes:
@@ -165,16 +165,16 @@ class Policy:
             present = {worker.name for worker in trouble.workers}
             done = {name: n for name, n in fired.workers.items() if name in present} if fired else {}
             done |= {worker.name: worker.restarts for worker in workers}
-            episode.fired, episode.excuse = Fired(episode.began, now, group.state, group.summary, done), ""
+            episode.fired, episode.obstacle = Fired(episode.began, now, group.state, group.summary, done), ""
             self.revision += 1
             verb = Verb.FIRE
         return [
             Decision(
-                verb=verb, rule=rule, group=group, began=episode.began, workers=tuple(workers), why=excuse
+                verb=verb, rule=rule, group=group, began=episode.began, workers=tuple(workers), why=obstacle
             )
         ]
 
-    def _restraint(self, now: float) -> str:
+    def _brake_or_budget(self, now: float) -> str:
         if now < self._braked_until:
             return "many agents were lost at once, so the fault may be the monitor's or the network's"
         window = seconds(self.settings.budget_window, "budget-window")
@@ -203,11 +203,11 @@ def _lost(subject: Worker | Group) -> bool:
 def _further(rule: Rule, group: Group, fired: Fired, due: list[Worker], now: float) -> list[Worker]:
     """The workers for which an episode that has fired may fire again."""
     new = [worker for worker in due if fired.workers.get(worker.name) != worker.restarts]
-    if rule.shutdown == "culprit":
+    if rule.ends == "culprit":
         return new
-    if rule.shutdown == "group":
+    if rule.ends == "group":
         return [worker for worker in new if worker.name in fired.workers]
-    if rule.alertmanager or group.lockstep or 0 <= now - fired.at < TOGETHER:
+    if not rule.fires_again or group.lockstep or 0 <= now - fired.at < TOGETHER:
         return []
     return new
 

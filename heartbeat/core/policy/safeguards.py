@@ -7,7 +7,7 @@ from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.policy.rules import Rule
 
-# What such a worker was last flagged with is over, out of date, or a peer's doing.
+# The flags of a worker in these states match no rule: they are out of date, or caused by a peer.
 _FLAGS_IGNORED = ENDED | OUT_OF_TOUCH | {State.WAITING, State.DRAINING}
 
 
@@ -17,7 +17,10 @@ class Trouble(NamedTuple):
 
 
 def matching(rule: Rule, trouble: Trouble) -> dict[str, Worker | None]:
-    """By name. A group can fail with no worker of its own to show for it, and then matches under ""."""
+    """The workers that match the rule, by name.
+
+    A group can fail while no listed worker does, as when a rank never joined. It then matches under "".
+    """
     states, flags, group = rule.states, rule.flags, trouble.group
     found: dict[str, Worker | None] = {
         worker.name: worker
@@ -43,7 +46,7 @@ def shutdown_targets(rule: Rule, trouble: Trouble, due: Sequence[Worker]) -> tup
     sure = [worker for worker in heard if worker.actionable or not flags.isdisjoint(worker.flags)]
     if not sure:
         return [], "the failure is not sure enough to end a worker; a learned deadline only reports"
-    if rule.shutdown == "group":
+    if rule.ends == "group":
         return ([], "a worker of the group is held") if _has_hold(trouble) else (sure, "")
     culprits = set(group.culprits)
     # An independent worker's flag is its own doing, though it makes no culprit.

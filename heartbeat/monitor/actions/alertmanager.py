@@ -6,16 +6,21 @@ only what stays the same for a whole incident, and every post carries all that i
 
 import asyncio
 import contextlib
+import re
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+from msgspec import field
+
+from heartbeat.core.errors import UsageError
 from heartbeat.core.model.view import timestamp
 from heartbeat.core.policy.engine import Decision, Fired, Verb
 from heartbeat.core.policy.rules import Rule
-from heartbeat.core.text import fold
+from heartbeat.core.text import fold, quote
 from heartbeat.monitor.actions import delivery
+from heartbeat.monitor.actions.base import Done
 
 RESEND = 30.0
 RESOLVED_RESENDS = 10  # An Alertmanager that restarts just then would never tell of the resolution.
@@ -23,14 +28,39 @@ GIVE_UP = 900.0  # On a resolution. Alertmanager has long since timed the alert 
 
 _PATH = "/api/v2/alerts"
 _AT_ONCE = 200
+_OWN_LABELS = ("group", "rule")
+
+
+class Alertmanager(delivery.Endpoint, frozen=True, kw_only=True):
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        delivery.Endpoint.__post_init__(self)
+        for name in self.labels:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise UsageError(f"{quote(name)} is not a label name; use letters, digits and underscores")
+            if name in _OWN_LABELS:
+                raise UsageError(f"Heartbeat sets the label {quote(name)} itself; choose another name")
+
+
+class AlertmanagerRule(delivery.HttpNotification, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "alertmanager"
+    fires_again: ClassVar[bool] = False
+
+    alertmanager: Alertmanager
+
+    def intent(self, decision: Decision) -> str:
+        return f"send {delivery.subject(decision)} to Alertmanager at {self.alertmanager.host}"
+
+    def outbox(self, done: Done) -> "AlertSender":
+        return AlertSender(self, done)
 
 
 class AlertSender:
     """`done` hears of a decision's first failure, in words, and of its delivery, with nothing."""
 
-    def __init__(self, rule: Rule, done: Callable[[Decision, str], None]) -> None:
+    def __init__(self, rule: AlertmanagerRule, done: Done) -> None:
         self.rule = rule
-        self.running = False
         self._done = done
         self._firing: Mapping[str, Fired] = {}
         self._news: dict[str, tuple[Decision, float]] = {}  # Not delivered yet, by group.
@@ -46,8 +76,9 @@ class AlertSender:
     def delivered(self) -> bool:
         return not self._news
 
-    def show(self, firing: Mapping[str, Fired]) -> None:
-        self._firing = firing
+    def show(self, rule: Rule, firing: Mapping[str, Fired]) -> None:
+        assert isinstance(rule, AlertmanagerRule)
+        self.rule, self._firing = rule, firing
 
     def add(self, decision: Decision, now: float) -> None:
         self._news[decision.group.name] = decision, now
@@ -56,20 +87,16 @@ class AlertSender:
 
     async def drain(self) -> None:
         failures = 0
-        try:
-            while self.busy:
-                self._changed.clear()
-                failures = 0 if await self._send() else failures + 1
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(RESEND, delivery.pause(failures)) if failures else RESEND):
-                        if self.busy:
-                            await self._changed.wait()
-        finally:
-            self.running = False
+        while self.busy:
+            self._changed.clear()
+            failures = 0 if await self._send() else failures + 1
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(RESEND, delivery.pause(failures)) if failures else RESEND):
+                    if self.busy:
+                        await self._changed.wait()
 
     async def _send(self) -> bool:
         endpoint = self.rule.alertmanager
-        assert endpoint is not None
         parts = urlsplit(endpoint.url)
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
         news = dict(self._news)
@@ -99,7 +126,6 @@ class AlertSender:
         return not failure
 
     def _alert(self, group: str, fired: Fired) -> dict[str, Any]:
-        assert self.rule.alertmanager is not None
         labels = {"alertname": "HeartbeatIncident", **self.rule.alertmanager.labels, "rule": self.rule.name}
         annotations = {"summary": fired.summary, "state": fired.state}
         return {

@@ -6,11 +6,39 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
+from heartbeat.core.errors import UsageError
 from heartbeat.core.parsing.durations import spell
+from heartbeat.core.policy.engine import Decision
+from heartbeat.core.policy.rules import Duration, seconds
+from heartbeat.monitor.actions.base import Intervention
+from heartbeat.monitor.actions.details import environment
+from heartbeat.monitor.monitor import Monitor
 
 TIMEOUT = 60.0
 _POLL = 0.05
+
+
+class CommandRule(Intervention, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "command"
+
+    command: tuple[str, ...]
+    timeout: Duration | None = None
+
+    def __post_init__(self) -> None:
+        Intervention.__post_init__(self)
+        seconds(TIMEOUT if self.timeout is None else self.timeout, "timeout", allow_zero=False)
+        if not any(self.command[:1]) or "\0" in "".join(self.command):
+            raise UsageError("command must be a list of a program and its arguments, such as [scancel, '42']")
+
+    def intent(self, decision: Decision) -> str:
+        return f"run {self.command[0]}"
+
+    async def perform(self, decision: Decision, monitor: Monitor) -> str:
+        return await run_command(
+            self.command, environment(decision), seconds(self.timeout or TIMEOUT, "timeout")
+        )
 
 
 async def run_command(arguments: Sequence[str], variables: Mapping[str, str], timeout: float) -> str:

@@ -1,17 +1,68 @@
-"""One attempt to post JSON. The words of a failure are our own: a library's would quote the URL."""
+"""An HTTP endpoint, and one attempt to post JSON to it.
+
+The words of a failure are our own, since a library's would quote the URL.
+"""
 
 import asyncio
 import json
 import os
+import re
 import socket
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
 
-from heartbeat.core.policy.rules import Endpoint, Rule, seconds
+from msgspec import field
+
+from heartbeat.core.errors import UsageError
+from heartbeat.core.policy.engine import Decision, Verb
+from heartbeat.core.policy.rules import Duration, Strict, seconds
+from heartbeat.core.text import is_http_url
+from heartbeat.monitor.actions.base import Notification
 
 TIMEOUT = 10.0
 LONGEST_PAUSE = 60.0
 _TOKEN_BYTES = 16 * 1024
+
+
+class Endpoint(Strict, frozen=True, kw_only=True):
+    """Where to post. The URL and the headers may hold secrets, so no message quotes them."""
+
+    url: str
+    headers: dict[str, str] = field(default_factory=dict)
+    token_file: Annotated[str, Path] = ""  # Read for each delivery, and sent as a bearer token.
+
+    def __post_init__(self) -> None:
+        if not is_http_url(self.url):
+            raise UsageError("url must look like http://host:port/path or https://host/path")
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or not value.isprintable():
+                raise UsageError(
+                    "a header needs a name of letters, digits and dashes, and a value of one line"
+                )
+        ways = [
+            "@" in urlsplit(self.url).netloc,
+            bool(self.token_file),
+            "authorization" in map(str.lower, self.headers),
+        ]
+        if sum(ways) > 1:
+            raise UsageError("give only one of: a user in the url, token-file, an Authorization header")
+
+    @property
+    def host(self) -> str:
+        """The part of the URL that is safe to show."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    def __repr__(self) -> str:
+        return f"<endpoint at {self.host}>"
+
+
+class HttpNotification(Notification, frozen=True, kw_only=True):
+    timeout: Duration | None = None  # Of one attempt to post.
+
+    def __post_init__(self) -> None:
+        Notification.__post_init__(self)
+        seconds(TIMEOUT if self.timeout is None else self.timeout, "timeout", allow_zero=False)
 
 
 class Failure(NamedTuple):
@@ -19,11 +70,15 @@ class Failure(NamedTuple):
     passing: bool = True  # Worth another attempt.
 
 
+def subject(decision: Decision) -> str:
+    return "the resolution" if decision.verb is Verb.RESOLVE else "an alert"
+
+
 def pause(failures: int) -> float:
     return min(LONGEST_PAUSE, 0.5 * 2.0 ** min(failures, 10))
 
 
-async def post(rule: Rule, endpoint: Endpoint, url: str, body: object) -> Failure | None:
+async def post(rule: HttpNotification, endpoint: Endpoint, url: str, body: object) -> Failure | None:
     import aiohttp
 
     headers = {name.title(): value for name, value in endpoint.headers.items()}

@@ -3,27 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import msgspec
 
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.policy.engine import Decision, Policy, PolicyState, Verb
-from heartbeat.core.policy.rules import ActionSettings, Rule, seconds
-from heartbeat.core.text import fold, printable
-from heartbeat.monitor.actions import command
-from heartbeat.monitor.actions.alertmanager import AlertSender
-from heartbeat.monitor.actions.details import details, environment
-from heartbeat.monitor.actions.shutdown import shut_down, troubles
-from heartbeat.monitor.actions.webhook import WebhookQueue
+from heartbeat.core.policy.rules import ActionSettings
+from heartbeat.core.text import printable
+from heartbeat.monitor.actions.base import Action, Intervention, Notification, Outbox
+from heartbeat.monitor.actions.shutdown import troubles
+from heartbeat.monitor.monitor import Monitor
 from heartbeat.system.logs import Repeats, log
 from heartbeat.system.loop import cancel, paced
-
-if TYPE_CHECKING:
-    from heartbeat.monitor.monitor import Monitor
-
-COMMANDS_AT_ONCE = 8
+from heartbeat.system.tasks import spawn
 
 _KEY = "actions"
 _LOOK = 0.5
@@ -31,7 +24,7 @@ _STOP_SECONDS = 3.0
 
 
 class Actions:
-    def __init__(self, monitor: "Monitor") -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._wanted = ActionSettings(), False
         self._dry_run = False
@@ -40,10 +33,9 @@ class Actions:
         self._epoch = time.time() - time.monotonic()
         self._looking: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._standing_by: set[asyncio.Task[None]] = set()
-        self._webhooks: dict[str, WebhookQueue] = {}
-        self._alerts: dict[str, AlertSender] = {}
-        self._commands = asyncio.Semaphore(COMMANDS_AT_ONCE)
+        self._outboxes: dict[tuple[str, str], Outbox] = {}  # By the rule's name and kind.
+        self._draining: dict[Outbox, asyncio.Task[None]] = {}
+        self._slots: dict[str, asyncio.Semaphore] = {}  # By kind.
         self._repeats = Repeats()
 
     def configure(self, settings: ActionSettings, dry_run: bool = False) -> None:
@@ -51,19 +43,19 @@ class Actions:
         self._wanted = settings, dry_run
 
     async def start(self) -> None:
-        self._looking = asyncio.create_task(self._run())
+        self._looking = spawn(self._run(), "the rules")
 
     async def stop(self) -> None:
         """What is under way gets a moment. Alerts are left firing, since their causes stay."""
         await cancel([self._looking] if self._looking else [])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
-                while self._tasks or not all(sender.delivered for sender in self._alerts.values()):
+                while self._tasks or not all(outbox.delivered for outbox in self._outboxes.values()):
                     await asyncio.sleep(0.05)
-        await cancel(self._tasks | self._standing_by)
+        await cancel([*self._tasks, *self._draining.values()])
 
     def _now(self) -> float:
-        """Comparable across restarts, yet deaf to a clock that is set while we run."""
+        """Unix time, so it compares across restarts, but not moved by a clock that is set while we run."""
         return self._epoch + time.monotonic()
 
     async def _run(self) -> None:
@@ -83,14 +75,14 @@ class Actions:
             found = await troubles(snapshot)
             async for rule in paced(policy.settings.rules):
                 self._carry_out(policy, policy.decide(rule, found, snapshot.fleet_event, self._now()))
-                if rule.alertmanager and not self._dry_run:
-                    self._sender(rule).show(policy.standing(rule))
-                    self._wake(self._alerts[rule.name])
-        self._alerts = {name: sender for name, sender in self._alerts.items() if sender.running}
-        self._webhooks = {name: queue for name, queue in self._webhooks.items() if queue.running}
+                if isinstance(rule, Notification) and not self._dry_run:
+                    self._outbox(rule).show(rule, policy.standing(rule))
+                self._send()
+        self._send()
 
     def _reconfigured(self) -> Policy:
         settings, dry_run = self._wanted
+        before = self._policy.settings if self._policy else settings
         if self._policy is None or dry_run != self._dry_run:
             # A dry run neither spends the real budget nor counts as having acted.
             self._policy = Policy(settings, self._now(), None if dry_run else self._recall())
@@ -99,8 +91,11 @@ class Actions:
             self._carry_out(self._policy, self._policy.configure(settings))
         else:
             return self._policy
-        for sender in self._alerts.values():
-            sender.show({} if dry_run else self._policy.standing(sender.rule))
+        # A rule that is gone, or now only rehearsed, keeps nothing firing.
+        kept = {(rule.name, rule.kind) for rule in settings.rules if not dry_run}
+        for rule in before.rules:
+            if (key := (rule.name, rule.kind)) not in kept and key in self._outboxes:
+                self._outboxes[key].show(rule, {})
         return self._policy
 
     def _recall(self) -> PolicyState | None:
@@ -120,46 +115,36 @@ class Actions:
                 self._note(decision, "held_back", f"held back: {_intent(decision)}: {decision.why}")
             elif self._dry_run:
                 self._note(decision, "dry_run", f"dry run: would {_intent(decision)}")
-            elif rule.intervenes:
+            elif isinstance(rule, Intervention):
                 self._note(decision, "", f"about to {_intent(decision)}: {decision.group.summary}")
-                self._spawn(self._intervene(decision), self._tasks)
-            elif rule.webhook:
-                queue = self._webhooks.setdefault(rule.name, WebhookQueue(self._finished))
-                queue.add(decision, details(decision, time.time()))
-                if not queue.running:
-                    queue.running = True
-                    self._spawn(queue.drain(), self._tasks)
+                spawn(self._intervene(rule, decision), f"rule {rule.name}", self._tasks)
+            elif isinstance(rule, Notification):
+                self._outbox(rule).add(decision, time.time())
+
+    def _outbox(self, rule: Notification) -> Outbox:
+        if (key := (rule.name, rule.kind)) not in self._outboxes:
+            self._outboxes[key] = rule.outbox(self._finished)
+        return self._outboxes[key]
+
+    def _send(self) -> None:
+        """Start a task for each outbox that has work, and drop those that have none."""
+        self._draining = {outbox: task for outbox, task in self._draining.items() if not task.done()}
+        for (name, kind), outbox in list(self._outboxes.items()):
+            if outbox in self._draining:
+                continue
+            if outbox.busy:
+                self._draining[outbox] = spawn(outbox.drain(), f"rule {name}")
             else:
-                self._sender(rule).add(decision, time.time())
-                self._wake(self._alerts[rule.name])
+                del self._outboxes[name, kind]
 
-    def _sender(self, rule: Rule) -> AlertSender:
-        sender = self._alerts.setdefault(rule.name, AlertSender(rule, self._finished))
-        sender.rule = rule
-        return sender
-
-    def _wake(self, sender: AlertSender) -> None:
-        if sender.busy and not sender.running:
-            sender.running = True
-            self._spawn(sender.drain(), self._standing_by)
-
-    def _spawn(self, work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
-        task = asyncio.create_task(work)
-        tasks.add(task)
-        task.add_done_callback(tasks.discard)
-
-    async def _intervene(self, decision: Decision) -> None:
-        rule, failure = decision.rule, "the monitor stopped first"
+    async def _intervene(self, rule: Intervention, decision: Decision) -> None:
+        failure = "the monitor stopped first"
         try:
             # The charge to the budget is stored first, so a monitor in a crash loop cannot overspend.
             await self._monitor.events.flush()
-            if rule.command:
-                await self._monitor.incidents.saved(decision.group.name)
-                async with self._commands:
-                    timeout = seconds(rule.timeout or command.TIMEOUT, "timeout")
-                    failure = await command.run_command(rule.command, environment(decision), timeout)
-            else:
-                failure = await shut_down(self._monitor, decision)
+            await self._monitor.incidents.saved(decision.group.name)
+            async with self._slots.setdefault(rule.kind, asyncio.Semaphore(rule.at_once)):
+                failure = await rule.perform(decision, self._monitor)
         except Exception as error:
             failure = f"an internal error, {type(error).__name__}"
             self._repeats.warn("act", f"rule {rule.name} met {failure}", trace=True)
@@ -183,15 +168,5 @@ class Actions:
 
 
 def _intent(decision: Decision) -> str:
-    rule = decision.rule
-    what = "the resolution" if decision.verb is Verb.RESOLVE else "an alert"
-    if rule.shutdown == "culprit":
-        return f"shut down {fold(worker.name for worker in decision.workers) or 'the culprit'}"
-    if rule.shutdown:
-        return f"shut down group {decision.group.name}"
-    if rule.command:
-        return f"run {rule.command[0]}"
-    if rule.webhook:
-        return f"post {what} to {rule.webhook.host}"
-    assert rule.alertmanager is not None
-    return f"send {what} to Alertmanager at {rule.alertmanager.host}"
+    assert isinstance(decision.rule, Action)
+    return decision.rule.intent(decision)

@@ -1,35 +1,65 @@
-"""A rule's shutdown: evidence first, then a last look, then the call."""
+"""A rule's shutdown: a last look at the workers, then the call to their agents."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import ClassVar, Literal
 
-from heartbeat.core.errors import HeartbeatError
+from heartbeat.core.errors import HeartbeatError, UsageError
+from heartbeat.core.model.states import Flag
 from heartbeat.core.model.view import Worker
 from heartbeat.core.policy.engine import Decision
-from heartbeat.core.policy.rules import seconds
+from heartbeat.core.policy.rules import BUDGET, Duration, seconds
 from heartbeat.core.policy.safeguards import Trouble, matching, shutdown_targets
+from heartbeat.core.text import fold
+from heartbeat.monitor.actions.base import Intervention
 from heartbeat.monitor.actions.delivery import pause
+from heartbeat.monitor.monitor import Monitor
+from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
 
-if TYPE_CHECKING:
-    from heartbeat.monitor.monitor import Monitor
-    from heartbeat.monitor.snapshot import Snapshot
-
 ATTEMPTS = 3
+_INFERRED = frozenset({Flag.STRAGGLER, Flag.FLAPPING})
 
 
-async def troubles(snapshot: "Snapshot") -> list[Trouble]:
+class ShutdownRule(Intervention, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "shutdown"
+    at_once: ClassVar[int] = BUDGET
+
+    shutdown: Literal["culprit", "group"]
+    grace: Duration | None = None
+    exit_code: int | None = None
+
+    def __post_init__(self) -> None:
+        Intervention.__post_init__(self)
+        if inferred := self.flags & _INFERRED:
+            raise UsageError(f"{min(inferred)} is inferred, and so only reports; use a command or an alert")
+        if self.grace is not None:
+            seconds(self.grace, "grace")
+        if self.exit_code is not None and not 0 <= self.exit_code <= 255:
+            raise UsageError("exit-code must be from 0 to 255")
+
+    @property
+    def ends(self) -> Literal["culprit", "group"]:
+        return self.shutdown
+
+    def intent(self, decision: Decision) -> str:
+        if self.shutdown == "group":
+            return f"shut down group {decision.group.name}"
+        return f"shut down {fold(worker.name for worker in decision.workers) or 'the culprit'}"
+
+    async def perform(self, decision: Decision, monitor: Monitor) -> str:
+        return await _shut_down(self, monitor, decision)
+
+
+async def troubles(snapshot: Snapshot) -> list[Trouble]:
     workers: dict[str, list[Worker]] = {}
     async for worker in paced(snapshot.troubled()):
         workers.setdefault(worker.group, []).append(worker)
     return [Trouble(g, workers.get(g.name, ())) for g in snapshot.groups if g.failing or g.name in workers]
 
 
-async def shut_down(monitor: "Monitor", decision: Decision) -> str:
-    """What went wrong, or nothing."""
-    rule, group = decision.rule, decision.group.name
+async def _shut_down(rule: ShutdownRule, monitor: Monitor, decision: Decision) -> str:
+    group = decision.group.name
     grace = None if rule.grace is None else seconds(rule.grace, "grace")
-    await monitor.incidents.saved(group)
     failure = ""
     for attempt in range(ATTEMPTS):
         if attempt:
@@ -49,7 +79,7 @@ async def shut_down(monitor: "Monitor", decision: Decision) -> str:
     return failure
 
 
-async def _still_due(snapshot: "Snapshot", decision: Decision) -> list[str]:
+async def _still_due(snapshot: Snapshot, decision: Decision) -> list[str]:
     """Saving the evidence takes time, in which a worker may recover or someone may hold it."""
     decided = {(worker.name, worker.restarts) for worker in decision.workers}
     for trouble in await troubles(snapshot):

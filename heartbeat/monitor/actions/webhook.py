@@ -2,28 +2,52 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import ClassVar
 
-from heartbeat.core.policy.engine import Decision
+from heartbeat.core.policy.engine import Decision, Fired
+from heartbeat.core.policy.rules import Rule
 from heartbeat.core.text import count
 from heartbeat.monitor.actions import delivery
+from heartbeat.monitor.actions.base import Done
+from heartbeat.monitor.actions.details import details
 
 ATTEMPTS = 8
 QUEUE = 1000
 
 
-class WebhookQueue:
-    """`done` hears how each notice fared: with the failure in words, or with nothing."""
+class WebhookRule(delivery.HttpNotification, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "webhook"
 
-    def __init__(self, done: Callable[[Decision, str], None]) -> None:
+    webhook: delivery.Endpoint
+
+    def intent(self, decision: Decision) -> str:
+        return f"post {delivery.subject(decision)} to {self.webhook.host}"
+
+    def outbox(self, done: Done) -> "WebhookQueue":
+        return WebhookQueue(done)
+
+
+class WebhookQueue:
+    def __init__(self, done: Done) -> None:
         self._done = done
         self._queue: deque[tuple[Decision, object]] = deque()
-        self.running = False
 
-    def add(self, decision: Decision, body: object) -> None:
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    @property
+    def delivered(self) -> bool:
+        return not self._queue
+
+    def show(self, rule: Rule, firing: Mapping[str, Fired]) -> None:
+        """A webhook is told only of changes."""
+
+    def add(self, decision: Decision, now: float) -> None:
         if len(self._queue) >= QUEUE:
             self._done(self._queue.popleft()[0], f"{QUEUE} newer notices are waiting")
-        self._queue.append((decision, body))
+        self._queue.append((decision, details(decision, now)))
 
     async def drain(self) -> None:
         try:
@@ -34,16 +58,15 @@ class WebhookQueue:
                     self._queue.popleft()
                     self._done(decision, failure)
         finally:
-            self.running = False
             while self._queue:
                 self._done(self._queue.popleft()[0], "the monitor stopped first")
 
 
 async def _deliver(decision: Decision, body: object) -> str:
-    endpoint = decision.rule.webhook
-    assert endpoint is not None
+    rule = decision.rule
+    assert isinstance(rule, WebhookRule)
     attempts = 0
-    while failure := await delivery.post(decision.rule, endpoint, endpoint.url, body):
+    while failure := await delivery.post(rule, rule.webhook, rule.webhook.url, body):
         attempts += 1
         if attempts == ATTEMPTS or not failure.passing:
             return f"{failure.why} ({count(attempts, 'attempt')})"

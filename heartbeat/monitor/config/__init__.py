@@ -1,1 +1,1 @@
-"""Private: the monitor's settings, and the reading of YAML and JSON files."""
+"""Private: the monitor's settings, from its file and its flags."""

@@ -1,6 +1,5 @@
 """The monitor's settings. A key has the name of its flag, and both are read by the same code."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,14 +11,15 @@ import msgspec
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT, Target
 from heartbeat.core.model.tuning import SHORTEST_PERIOD, TICK, Tuning
+from heartbeat.core.parsing.documents import Place, parse_yaml
 from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.parsing.shards import Shard, parse_shard
 from heartbeat.core.parsing.targets import distinct, parse_address, parse_targets
-from heartbeat.core.policy.rules import ActionSettings
+from heartbeat.core.policy.rules import ActionSettings, Rule
 from heartbeat.core.text import quote
-from heartbeat.monitor.config.text import decode, read_bytes
-from heartbeat.monitor.config.tree import Node, Place, parse_yaml
-from heartbeat.monitor.config.typed import Parsed, Reader, fields_of
+from heartbeat.monitor.config.rules import read_rule
+from heartbeat.monitor.config.typed import Reader, fields_of
+from heartbeat.monitor.discovery.file import read_text
 from heartbeat.monitor.discovery.formats import check_group
 from heartbeat.monitor.discovery.http import parse_url
 from heartbeat.monitor.discovery.names import parse_dns_name, parse_dns_server, parse_srv_name
@@ -51,24 +51,24 @@ def _address(default_port: int, text: str) -> str:
     return parse_address(text, default_port, allow_zero=True)
 
 
-_Period = Annotated[float, Parsed(_period)]
-_Duration = Annotated[float, Parsed(parse_duration)]
+_Period = Annotated[float, _period]
+_Duration = Annotated[float, parse_duration]
 
 
 class GroupConfig(msgspec.Struct, frozen=True, rename="kebab"):
     """What can be said of the whole fleet, and again of each group."""
 
-    targets: tuple[Annotated[Sequence[Target], Parsed(parse_targets)], ...] = ()
+    targets: tuple[Annotated[Sequence[Target], parse_targets], ...] = ()
     targets_file: tuple[Path, ...] = ()
-    dns: tuple[Annotated[Target, Parsed(parse_dns_name)], ...] = ()
-    dns_srv: tuple[Annotated[Target, Parsed(parse_srv_name)], ...] = ()
-    http_sd: tuple[Annotated[str, Parsed(parse_url)], ...] = ()
+    dns: tuple[Annotated[Target, parse_dns_name], ...] = ()
+    dns_srv: tuple[Annotated[Target, parse_srv_name], ...] = ()
+    http_sd: tuple[Annotated[str, parse_url], ...] = ()
     interval: _Period | None = None
     timeout: _Period | None = None
-    retention: Annotated[float, Parsed(partial(parse_duration, allow_zero=True))] | None = None
-    straggler_factor: Annotated[float, Parsed(_factor)] | None = None
+    retention: Annotated[float, partial(parse_duration, allow_zero=True)] | None = None
+    straggler_factor: Annotated[float, _factor] | None = None
     shutdown_timeout: _Duration | None = None
-    exit_code: Annotated[int, Parsed(_exit_code)] | None = None
+    exit_code: Annotated[int, _exit_code] | None = None
 
     def over(self, base: Tuning) -> Tuning:
         given = {name: getattr(self, name) for name in asdict(base)}
@@ -76,15 +76,15 @@ class GroupConfig(msgspec.Struct, frozen=True, rename="kebab"):
 
 
 class Config(GroupConfig, frozen=True, rename="kebab"):
-    dns_server: Annotated[str, Parsed(parse_dns_server)] | None = None
+    dns_server: Annotated[str, parse_dns_server] | None = None
     refresh: _Period = 5.0
-    shard: Annotated[Shard, Parsed(parse_shard)] = Shard()
-    groups: dict[Annotated[str, Parsed(check_group)], GroupConfig] = {}
+    shard: Annotated[Shard, parse_shard] = Shard()
+    groups: dict[Annotated[str, check_group], GroupConfig] = {}
     actions: ActionSettings = ActionSettings()
     dry_run: bool = False
     log_format: Literal["text", "json"] | None = None
-    listen: Annotated[str, Parsed(partial(_address, DEFAULT_PORT))] | None = None
-    http: Annotated[str, Parsed(partial(_address, DEFAULT_HTTP_PORT))] | None = None
+    listen: Annotated[str, partial(_address, DEFAULT_PORT)] | None = None
+    http: Annotated[str, partial(_address, DEFAULT_HTTP_PORT)] | None = None
     state_dir: Path | None = None
     history_retention: _Duration | None = None
     token_file: Path | None = None
@@ -125,32 +125,20 @@ def load_config(path: Path | None, flags: Mapping[str, str | Sequence[str]] | No
     """The file, with each key that is among the flags replaced. Flags are text, by the name of their key."""
     config = Config()
     if path is not None:
-        root = parse_yaml(decode(read_bytes(path), str(path)), str(path))
-        if root.value is None:
+        value, place = parse_yaml(read_text(path), str(path))
+        if value is None:
             raise UsageError(f"{path} is empty; give a setting, or write {{}} for none")
-        config = Reader(path.absolute().parent).read(root, Config, Place(str(path)))
-        config = msgspec.structs.replace(config, actions=_anchored(config.actions, path.absolute().parent))
+        config = Reader(path.absolute().parent, {Rule: read_rule}).read(value, Config, place)
     for key, given in (flags or {}).items():
         field, reader = fields_of(Config)[key], Reader(Path())
         place = Place("TARGET" if key == "targets" else f"--{key}")
         if isinstance(given, str):
-            value = reader.read(Node(given), field.type, place)
+            value = reader.read(given, field.type, place)
         else:
-            value = tuple(item for text in given for item in reader.read(Node(text), field.type, place))
+            value = tuple(item for text in given for item in reader.read(text, field.type, place))
         config = msgspec.structs.replace(config, **{field.name: value})
     _check(config, f"{path}: " if path else "")
     return config
-
-
-def _anchored(actions: ActionSettings, folder: Path) -> ActionSettings:
-    """Like every other path in the file, an endpoint's token file is relative to the file's folder."""
-    rules = list(actions.rules)
-    for index, rule in enumerate(rules):
-        if (endpoint := rule.webhook or rule.alertmanager) and endpoint.token_file:
-            token_file = str(folder / os.path.expanduser(endpoint.token_file))
-            endpoint = msgspec.structs.replace(endpoint, token_file=token_file)
-            rules[index] = msgspec.structs.replace(rule, **{rule.kind: endpoint})
-    return msgspec.structs.replace(actions, rules=tuple(rules))
 
 
 def _check(config: Config, origin: str) -> None:

@@ -1,8 +1,12 @@
-"""Fills msgspec structs from a tree, strictly, with errors that name the place."""
+"""Fills msgspec structs from a parsed document.
+
+`msgspec.convert` alone would not do: it knows no lines, quotes values that may be secrets, suggests no key, and
+takes neither one value in place of a list nor a section whose lines are all commented out.
+"""
 
 import types
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -10,23 +14,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from heartbeat.core.errors import UsageError
+from heartbeat.core.parsing.documents import Place
+from heartbeat.core.parsing.words import nearest
 from heartbeat.core.text import quote
-from heartbeat.monitor.config.tree import Node, Place, nearest
 
-_UNIONS = (Union, types.UnionType)
-_FOUND: dict[type, str] = {
-    types.NoneType: "nothing",
-    list: "a list",
-    dict: "keys; put text that has ': ' in quotes",
-}
+_FOUND = {types.NoneType: "nothing", list: "a list", dict: "keys; put text that has ': ' in quotes"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-@dataclass(frozen=True)
-class Parsed:
-    """In `Annotated[T, Parsed(f)]`, the value is `f(text)`. `f` raises UsageError."""
-
-    parse: Callable[[str], Any]
 
 
 @cache
@@ -35,60 +28,77 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldIn
     return {field.encode_name: field for field in msgspec.structs.fields(struct)}
 
 
+def mapping(value: Any, place: Place, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """The value, if it is a mapping or blank, and has no key but these."""
+    if value is not None and not isinstance(value, dict):
+        # The text is not repeated: it may be a URL with a secret in it.
+        found = "plain text" if isinstance(value, str) else "a list"
+        raise place.error(f"expected 'key: value' lines, with a space after each colon; found {found}")
+    for key in value or ():
+        if keys is not None and key not in keys:
+            raise place.error(f"unknown key {quote(key)}; {nearest(key, keys)}", key)
+    return value or {}
+
+
 @dataclass(frozen=True)
 class Reader:
+    """A value of type `Annotated[T, f]` is `f(text)`, where `f` raises UsageError; `Path` may serve as `f`."""
+
     folder: Path  # Where relative paths start.
+    custom: Mapping[type, Callable[["Reader", Any, Place], Any]] = field(default_factory=dict)
 
-    def read(self, node: Node, kind: Any, place: Place) -> Any:
-        origin, arguments = get_origin(kind), get_args(kind)
-        if origin in _UNIONS:
-            return self.read(node, _alternative(node, arguments), place)
+    def read(self, value: Any, kind: Any, place: Place) -> Any:
+        origin, inner = get_origin(kind), get_args(kind)
+        if kind in self.custom:
+            return self.custom[kind](self, value, place)
+        if origin in (Union, types.UnionType):
+            # The member that has the value's shape, else the first. Text is preferred to a number.
+            members = sorted((m for m in inner if m is not types.NoneType), key=lambda m: m is not str)
+            return self.read(value, next((m for m in members if type(value) is _shape(m)), members[0]), place)
+        if origin is tuple and isinstance(value, list):
+            return tuple(self.read(item, inner[0], place.item(i)) for i, item in enumerate(value))
         if origin is tuple:
-            if not isinstance(node.value, list):
-                # A command line written as one string would be taken for the name of a program.
-                if arguments[0] is str:
-                    raise place.error(node, "expected a list, as in [first, second]")
-                return (self.read(node, arguments[0], place),)
-            return tuple(self.read(item, arguments[0], place.item(i)) for i, item in enumerate(node.value))
+            if inner[0] is str:  # A command line written as one string would be taken for a program's name.
+                raise place.error("expected a list, as in [first, second]")
+            return (self.read(value, inner[0], place),)
         if origin is dict:
-            return {
-                self.read(Node(key, item.line), arguments[0], place): self.read(
-                    item, arguments[1], place.key(key)
-                )
-                for key, item in _mapping(node, place).items()
-            }
-        if _is_struct(kind):
-            return self._struct(node, kind, place)
-        if not isinstance(text := node.value, str):
-            raise place.error(node, f"expected one value, found {_FOUND[type(text)]}")
-        return _checked(lambda: self._scalar(text, kind), node, place)
+            items = ((key, item, place.key(key)) for key, item in mapping(value, place).items())
+            return {self.read(key, inner[0], at): self.read(item, inner[1], at) for key, item, at in items}
+        if _shape(kind) is dict:
+            return self._struct(value, kind, place)
+        if not isinstance(value, str):
+            raise place.error(f"expected one value, found {_FOUND[type(value)]}")
+        try:
+            return self._scalar(value, kind)
+        except UsageError as error:
+            raise place.error(error) from None
 
-    def _struct(self, node: Node, kind: type[msgspec.Struct], place: Place) -> msgspec.Struct:
+    def _struct(self, value: Any, kind: type[msgspec.Struct], place: Place) -> msgspec.Struct:
         fields = fields_of(kind)
-        values = {}
-        for key, item in _mapping(node, place).items():
-            if key not in fields:
-                raise place.error(item, f"unknown key {quote(key)}; {nearest(key, fields)}")
-            if item.value is not None or not _may_be_blank(fields[key].type):
-                values[fields[key].name] = self.read(item, fields[key].type, place.key(key))
-        for key, field in fields.items():
-            if field.required and field.name not in values:
-                raise place.error(node, f"{quote(key)} is missing")
-        return _checked(lambda: kind(**values), node, place)  # type: ignore[no-any-return]
+        values = {
+            fields[key].name: self.read(item, fields[key].type, place.key(key))
+            for key, item in mapping(value, place, fields).items()
+            if item is not None or not _may_be_blank(fields[key].type)
+        }
+        for key, wanted in fields.items():
+            if wanted.required and wanted.name not in values:
+                raise place.error(f"{quote(key)} is missing")
+        try:
+            return kind(**values)
+        except UsageError as error:
+            raise place.error(error) from None
 
     def _scalar(self, text: str, kind: Any) -> Any:
-        origin, arguments = get_origin(kind), get_args(kind)
+        origin, inner = get_origin(kind), get_args(kind)
         if origin is Annotated:
-            return arguments[1].parse(text)
-        if kind is str:
-            return text
-        text = text.strip()
+            return text and str(self._path(text)) if inner[1] is Path else inner[1](text)
         if kind is Path:
-            return self._path(text)
-        if kind is bool:
-            return _BOOLEANS[_choice(text, list(_BOOLEANS))]
-        if origin is Literal:
-            return _choice(text, arguments)
+            return self._path(text.strip())
+        if kind is bool or origin is Literal:
+            valid = _BOOLEANS if kind is bool else dict(zip(inner, inner, strict=True))
+            if (word := text.strip().lower()) not in valid:
+                raise UsageError(f"{quote(text)} is not valid here; {nearest(word, valid)}")
+            return valid[word]
         try:
             return kind(text)
         except ValueError:
@@ -103,33 +113,8 @@ class Reader:
             raise UsageError(f"{quote(text)} names an unknown home folder") from None
 
 
-def _checked(make: Callable[[], Any], node: Node, place: Place) -> Any:
-    try:
-        return make()
-    except UsageError as error:
-        raise place.error(node, error) from None
-
-
-def _choice(text: str, valid: Any) -> str:
-    if text.lower() not in valid:
-        raise UsageError(f"{quote(text)} is not valid here; {nearest(text, valid)}")
-    return text.lower()
-
-
-def _mapping(node: Node, place: Place) -> dict[str, Node]:
-    if node.value is not None and not isinstance(node.value, dict):
-        # The text is not repeated: it may be a URL with a secret in it.
-        found = "plain text" if isinstance(node.value, str) else "a list"
-        raise place.error(node, f"expected 'key: value' lines, with a space after each colon; found {found}")
-    return node.value or {}
-
-
-def _is_struct(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
-
-
 def _shape(kind: Any) -> type:
-    if _is_struct(kind) or get_origin(kind) is dict:
+    if get_origin(kind) is dict or (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
         return dict
     return list if get_origin(kind) is tuple else str
 
@@ -137,9 +122,3 @@ def _shape(kind: Any) -> type:
 def _may_be_blank(kind: Any) -> bool:
     """A key with nothing after it is what remains of a section when its lines are commented out."""
     return _shape(kind) is not str or types.NoneType in get_args(kind)
-
-
-def _alternative(node: Node, kinds: tuple[Any, ...]) -> Any:
-    """The member of a union that has the node's shape, else the first. Text is preferred to a number."""
-    members = sorted((kind for kind in kinds if kind is not types.NoneType), key=lambda kind: kind is not str)
-    return next((kind for kind in members if isinstance(node.value, _shape(kind))), members[0])

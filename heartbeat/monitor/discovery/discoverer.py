@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UsageError
@@ -12,11 +11,10 @@ from heartbeat.core.model.target import Target
 from heartbeat.core.parsing.shards import Shard
 from heartbeat.core.text import count, fold
 from heartbeat.monitor.discovery.spec import SourceSpec
+from heartbeat.monitor.monitor import Monitor
 from heartbeat.system.logs import Repeats, log
 from heartbeat.system.loop import cancel, paced
-
-if TYPE_CHECKING:
-    from heartbeat.monitor.monitor import Monitor
+from heartbeat.system.tasks import keep_running
 
 # The monitor drops what a list lacks, so a list waits this long for new sources to give their first answer.
 _FIRST_ANSWER = 2.0
@@ -25,7 +23,7 @@ _FIRST_ANSWER = 2.0
 class _Feed:
     """One source, with its last good list. Its thread may hang on a dead server or mount and delay nobody."""
 
-    def __init__(self, spec: SourceSpec, monitor: "Monitor", changed: asyncio.Event) -> None:
+    def __init__(self, spec: SourceSpec, monitor: Monitor, changed: asyncio.Event) -> None:
         self.source = spec.build()
         self.answered = asyncio.Event()
         self.problem = ""
@@ -99,7 +97,7 @@ class _Feed:
 class Discoverer:
     """Use it on the monitor's loop."""
 
-    def __init__(self, monitor: "Monitor") -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         # Read now, since it is the disk: a source that is down at a restart still has its last good list.
         self._stored = monitor.history.recall_all("discovery/")
@@ -126,7 +124,7 @@ class Discoverer:
             self._monitor.history.remember(key, None)
         self._stored = {}
         self._changed.set()
-        self._task = self._task or asyncio.create_task(self._run())
+        self._task = self._task or keep_running(self._run, "discovery")
 
     async def stop(self) -> None:
         for feed in self._feeds.values():

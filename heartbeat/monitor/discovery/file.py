@@ -3,14 +3,16 @@
 It is polled, because inotify sees nothing on a network file system and loses a ConfigMap at each update.
 """
 
+import os
+import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.encodings import DOCUMENT_BYTES, decode
 from heartbeat.core.text import quote
-from heartbeat.monitor.config.text import decode, read_bytes
 from heartbeat.monitor.discovery.formats import parse_list
 
 # A list cut off at the end of a line is a valid, shorter list. Only time tells it from a scale-down.
@@ -18,8 +20,27 @@ _REST = 0.4
 _REST_BEFORE_REMOVAL = 3.0
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise UsageError(f"{path} is not a regular file; name a file that can be read again")
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(DOCUMENT_BYTES + 1)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), str(path))
+
+
 def read_targets(path: Path, group: str = "") -> list[Target]:
-    return parse_list(decode(read_bytes(path), str(path)), str(path), group)
+    return parse_list(read_text(path), str(path), group)
 
 
 class TargetFile:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.documents import Place, parse_json, parse_yaml
 from heartbeat.core.parsing.targets import distinct, parse_targets
+from heartbeat.core.parsing.words import nearest
 from heartbeat.core.text import quote
-from heartbeat.monitor.config.tree import Node, Place, nearest, parse_json, parse_yaml
 
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
 _FLOW = re.compile(r"""null\Z|\{|\[\s*(?:[{"'\]]|\Z)""")
@@ -33,9 +35,9 @@ def parse_list(text: str, origin: str, group: str = "") -> list[Target]:
     if not content:
         raise EmptyListError(f"{origin} is empty; list a target, or write [] to watch none")
     if _FLOW.match(content):
-        return parse_groups(_parse_flow(text, origin), origin, group)
+        return parse_groups(*_parse_flow(text, origin), group)
     if _BLOCK.match(content):
-        return parse_groups(parse_yaml(text, origin), origin, group)
+        return parse_groups(*parse_yaml(text, origin), group)
     return distinct(_from_lines(lines, origin, group))
 
 
@@ -51,8 +53,8 @@ def is_target_list(text: str) -> bool:
     return True
 
 
-def parse_groups(root: Node, origin: str, group: str) -> list[Target]:
-    return distinct(_from_groups(root, Place(origin), group))
+def parse_groups(value: Any, place: Place, group: str) -> list[Target]:
+    return distinct(_from_groups(value, place, group))
 
 
 def check_group(name: str) -> str:
@@ -64,7 +66,7 @@ def check_group(name: str) -> str:
     return name
 
 
-def _parse_flow(text: str, origin: str) -> Node:
+def _parse_flow(text: str, origin: str) -> tuple[Any, Place]:
     try:
         return parse_json(text, origin)
     except UsageError as error:
@@ -91,62 +93,61 @@ def _from_lines(lines: list[str], origin: str, group: str) -> Iterator[Target]:
             raise UsageError(f"{origin}:{number}: {error}") from None
 
 
-def _from_groups(root: Node, place: Place, group: str) -> Iterator[Target]:
-    if isinstance(root.value, dict):
-        yield from _from_group(root, place, group)
-    elif isinstance(root.value, list):
-        for index, entry in enumerate(root.value):
-            read = _from_group if isinstance(entry.value, dict) else _from_text
+def _from_groups(value: Any, place: Place, group: str) -> Iterator[Target]:
+    if isinstance(value, dict):
+        yield from _from_group(value, place, group)
+    elif isinstance(value, list):
+        for index, entry in enumerate(value):
+            read = _from_group if isinstance(entry, dict) else _from_text
             yield from read(entry, place.item(index), group)
-    elif root.value is not None or root.line:  # Go writes an empty list as JSON's null.
-        raise place.error(root, f"this is not a list of targets; {_SHAPE}")
+    elif value is not None or place.line:  # Go writes an empty list as JSON's null.
+        raise place.error(f"this is not a list of targets; {_SHAPE}")
 
 
-def _from_group(entry: Node, place: Place, group: str) -> Iterator[Target]:
-    assert isinstance(entry.value, dict)
+def _from_group(entry: Any, place: Place, group: str) -> Iterator[Target]:
     # Prometheus reads JSON's keys in any case, so a Go program can get by with `Targets`.
-    fields = {key.lower(): node for key, node in entry.value.items()}
-    if len(fields) < len(entry.value):
-        raise place.error(entry, "a key is given twice, in different case; keep one")
-    for key, node in fields.items():
-        if key not in _KEYS:
-            mend = "put it under 'labels'" if key == "group" else nearest(key, _KEYS)
-            raise place.error(node, f"unknown key {quote(key)}; {mend}")
-    if "labels" in fields:
-        group = _group_label(fields["labels"], place.key("labels")) or group
-    targets = fields.get("targets")
-    if targets is None:
-        if fields and not entry.line:  # JSON may leave an empty list out. YAML may have been cut off.
+    written = {key.lower(): key for key in entry}
+    if len(written) < len(entry):
+        raise place.error("a key is given twice, in different case; keep one")
+    for key in entry:
+        if key.lower() not in _KEYS:
+            mend = "put it under 'labels'" if key.lower() == "group" else nearest(key, _KEYS)
+            raise place.error(f"unknown key {quote(key)}; {mend}", key)
+    if key := written.get("labels"):
+        group = _group_label(entry[key], place.key(key)) or group
+    if "targets" not in written:
+        if entry and not place.line:  # JSON may leave an empty list out. YAML may have been cut off.
             return
-        raise place.error(entry, f"'targets' is missing; {_SHAPE}")
-    if isinstance(targets.value, list):
-        for index, node in enumerate(targets.value):
-            yield from _from_text(node, place.key("targets").item(index), group)
+        raise place.error(f"'targets' is missing; {_SHAPE}")
+    targets, place = entry[written["targets"]], place.key(written["targets"])
+    if isinstance(targets, list):
+        for index, text in enumerate(targets):
+            yield from _from_text(text, place.item(index), group)
     # Go writes an empty list as JSON's null. In YAML, which has lines, nothing after a key is a cut-off file.
-    elif targets.value is not None or targets.line:
-        yield from _from_text(targets, place.key("targets"), group)
+    elif targets is not None or place.line:
+        yield from _from_text(targets, place, group)
 
 
-def _group_label(labels: Node, place: Place) -> str:
-    if labels.value is None:
+def _group_label(labels: Any, place: Place) -> str:
+    if labels is None:
         return ""
-    if not isinstance(labels.value, dict):
-        raise place.error(labels, "labels are names with values, as in {group: train}")
-    label = labels.value.get("group", Node(None))
-    if isinstance(label.value, list | dict):
-        raise place.key("group").error(label, "a label's value must be text")
+    if not isinstance(labels, dict):
+        raise place.error("labels are names with values, as in {group: train}")
+    label = labels.get("group") or ""
+    if not isinstance(label, str):
+        raise place.key("group").error("a label's value must be text")
     try:
-        return check_group(label.value or "")
+        return check_group(label)
     except UsageError as error:
-        raise place.key("group").error(label, error) from None
+        raise place.key("group").error(error) from None
 
 
-def _from_text(node: Node, place: Place, group: str) -> list[Target]:
-    if node.value is None:
-        raise place.error(node, "a target is missing here; write HOST:PORT, or [] for an empty list")
-    if not isinstance(node.value, str):
-        raise place.error(node, 'a target must be text with no space after its colon, as in "host:7411"')
+def _from_text(text: Any, place: Place, group: str) -> list[Target]:
+    if text is None:
+        raise place.error("a target is missing here; write HOST:PORT, or [] for an empty list")
+    if not isinstance(text, str):
+        raise place.error('a target must be text with no space after its colon, as in "host:7411"')
     try:
-        return parse_targets(node.value, group)
+        return parse_targets(text, group)
     except UsageError as error:
-        raise place.error(node, error) from None
+        raise place.error(error) from None

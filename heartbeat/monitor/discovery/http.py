@@ -10,9 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import Target
+from heartbeat.core.parsing.documents import parse_json
+from heartbeat.core.parsing.encodings import DOCUMENT_BYTES, decode
 from heartbeat.core.text import is_http_url, printable
-from heartbeat.monitor.config.text import DOCUMENT_BYTES, decode
-from heartbeat.monitor.config.tree import parse_json
 from heartbeat.monitor.discovery.formats import parse_groups
 
 _TIMEOUT = 10.0
@@ -57,8 +57,8 @@ class HttpSource:
             problem = printable(str(getattr(error, "reason", error)), 200)
             raise UsageError(f"cannot get {self.name}: {problem}") from None
         if self._last is None or body != self._last[0]:
-            root = parse_json(decode(body, self.name), self.name)
-            self._last = body, parse_groups(root, self.name, self._group)
+            value, place = parse_json(decode(body, self.name), self.name)
+            self._last = body, parse_groups(value, place, self._group)
         return self._last[1]
 
     def _get(self) -> bytes:

@@ -4,18 +4,16 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from heartbeat.core.errors import HeartbeatError
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH
 from heartbeat.core.model.view import Event, Group, Selection, Worker, trouble_first
+from heartbeat.monitor.events import EventLog
+from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
-
-if TYPE_CHECKING:
-    from heartbeat.monitor.monitor import Monitor
-    from heartbeat.monitor.snapshot import Snapshot
 
 CULPRIT_STACKS = 16
 PEER_STACKS = 4
@@ -26,12 +24,22 @@ _STACKS_SECONDS = 10.0
 _LOCATION_SECONDS = 1.5
 
 
-def group_in(snapshot: "Snapshot", name: str) -> Group | None:
+class EvidenceSource(Protocol):
+    """What incidents need of a monitor."""
+
+    events: EventLog
+
+    def snapshot(self) -> Snapshot: ...
+
+    async def stacks(self, group: str, workers: Sequence[str], captured: bool = False) -> list[Stacks]: ...
+
+
+def group_in(snapshot: Snapshot, name: str) -> Group | None:
     return next((group for group in snapshot.groups if group.name == name), None)
 
 
 async def gather(
-    monitor: "Monitor", snapshot: "Snapshot", incident: Incident, suspects: Collection[str]
+    monitor: EvidenceSource, snapshot: Snapshot, incident: Incident, suspects: Collection[str]
 ) -> Incident:
     """The incident with more evidence. What it already holds was taken nearer to the failure, and stays."""
     workers = await _workers(snapshot, incident.group, suspects)
@@ -39,7 +47,8 @@ async def gather(
     reachable = [w for w in workers if w.state not in OUT_OF_TOUCH and w.name not in have and incident.group]
     chosen = [w.name for w in reachable if w.name in suspects][:CULPRIT_STACKS]
     if not incident.workers:
-        # In a tie the sample is all there is. Independent workers that are well have nothing to tell.
+        # Some peers' stacks show where the ranks wait, and with no culprit they are the only evidence.
+        # Those of healthy independent workers would tell nothing.
         group = group_in(snapshot, incident.group)
         peers = [w.name for w in reachable if w.name not in suspects and w.state not in ENDED]
         if not suspects or (group and group.lockstep):
@@ -57,7 +66,7 @@ async def gather(
     )
 
 
-async def _workers(snapshot: "Snapshot", group: str, suspects: Collection[str]) -> list[Worker]:
+async def _workers(snapshot: Snapshot, group: str, suspects: Collection[str]) -> list[Worker]:
     listed = snapshot.workers(Selection(groups=frozenset([group]))) if group else snapshot.troubled()
     troubled: list[Worker] = []
     others: list[Worker] = []
@@ -73,7 +82,7 @@ def _in_order(workers: Iterable[Worker], culprits: Collection[str]) -> list[Work
     return sorted(workers, key=lambda worker: (worker.name not in first, trouble_first(worker)))
 
 
-async def _stacks(monitor: "Monitor", group: str, names: Sequence[str]) -> list[Stacks]:
+async def _stacks(monitor: EvidenceSource, group: str, names: Sequence[str]) -> list[Stacks]:
     # One call for each, so that a silent agent costs only its own workers' stacks.
     async def take(name: str) -> list[Stacks]:
         try:
@@ -86,7 +95,7 @@ async def _stacks(monitor: "Monitor", group: str, names: Sequence[str]) -> list[
     return [stacks for taken in await asyncio.gather(*map(take, names)) for stacks in taken]
 
 
-async def _summary(monitor: "Monitor", incident: Incident, stacks: Sequence[Stacks]) -> str:
+async def _summary(monitor: EvidenceSource, incident: Incident, stacks: Sequence[Stacks]) -> str:
     """The group's summary gains the user's own line a moment after the stacks are taken."""
     places = [one.location for one in stacks if one.location and one.worker in incident.culprits]
     deadline = time.monotonic() + _LOCATION_SECONDS
@@ -100,7 +109,7 @@ async def _summary(monitor: "Monitor", incident: Incident, stacks: Sequence[Stac
     return incident.summary
 
 
-async def _events(monitor: "Monitor", incident: Incident) -> tuple[Event, ...]:
+async def _events(monitor: EvidenceSource, incident: Incident) -> tuple[Event, ...]:
     """In a large group the culprits' own past would be crowded out by the peers that now wait."""
     events = list(incident.events[-EVENTS:])
     for name in incident.culprits[:4]:

@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from heartbeat.core.errors import NotFoundError, UnavailableError
 from heartbeat.core.model.incident import Incident
@@ -21,13 +20,11 @@ from heartbeat.core.policy.engine import FLEET_WAIT, TOGETHER
 from heartbeat.core.text import quote
 from heartbeat.monitor.history.archive import Archive, headline, new_id
 from heartbeat.monitor.history.disk_thread import DiskThread
-from heartbeat.monitor.incidents.evidence import WORKERS, gather
+from heartbeat.monitor.incidents.evidence import WORKERS, EvidenceSource, gather
+from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.logs import Repeats, log
 from heartbeat.system.loop import cancel
-
-if TYPE_CHECKING:
-    from heartbeat.monitor.monitor import Monitor
-    from heartbeat.monitor.snapshot import Snapshot
+from heartbeat.system.tasks import spawn
 
 AMENDMENTS = 20
 UNSAVED = 20  # Incidents kept in memory because the disk refused them.
@@ -45,7 +42,7 @@ _STOP_SECONDS = 5.0
 class _OpenIncident:
     incident: Incident
     suspects: set[str]
-    snapshot: "Snapshot | None"  # Set while there is evidence to gather.
+    snapshot: Snapshot | None  # Set while there is evidence to gather.
     rounds: int = 0
     task: asyncio.Task[None] | None = None
 
@@ -53,7 +50,7 @@ class _OpenIncident:
 class Incidents:
     """With no folder it gathers nothing."""
 
-    def __init__(self, folder: Path | None, monitor: "Monitor") -> None:
+    def __init__(self, folder: Path | None, monitor: EvidenceSource) -> None:
         self._archive = Archive(folder) if folder else None
         self._monitor = monitor
         self._open: dict[str, _OpenIncident] = {}  # By group; the fleet's is under "".
@@ -146,7 +143,7 @@ class Incidents:
         event: Event,
         group: Group | None,
         failures: dict[str, builtins.list[Event]],
-        snapshot: "Snapshot",
+        snapshot: Snapshot,
     ) -> None:
         failed = [failure.worker for failure in failures.get(event.group, ())]
         # The group may have recovered while its event was being stored.
@@ -163,7 +160,7 @@ class Incidents:
             elif event.previous is State.UNREACHABLE:
                 self._begin(event, event.reason, culprits, snapshot)  # It came out of a fleet event broken.
 
-    def _workers_failed(self, group: Group, failed: Sequence[Event], snapshot: "Snapshot") -> None:
+    def _workers_failed(self, group: Group, failed: Sequence[Event], snapshot: Snapshot) -> None:
         """Independent workers, in a group that is failing."""
         first, names, case = failed[0], [event.worker for event in failed], self._open.get(group.name)
         if case and abs(first.time - case.incident.time) < TOGETHER:
@@ -171,7 +168,7 @@ class Incidents:
         elif group.name in self._announced:
             self._begin(first, f"{first.worker} is {first.state}: {first.reason}", names, snapshot)
 
-    def _begin(self, event: Event, summary: str, culprits: Sequence[str], snapshot: "Snapshot") -> None:
+    def _begin(self, event: Event, summary: str, culprits: Sequence[str], snapshot: Snapshot) -> None:
         named = tuple(dict.fromkeys(culprits))[:WORKERS]
         incident = Incident(
             id=new_id(event.time, event.group),
@@ -185,7 +182,7 @@ class Incidents:
         self._work_on(case)
 
     def _amend(
-        self, case: _OpenIncident, verdict: Event | None, names: Sequence[str], snapshot: "Snapshot"
+        self, case: _OpenIncident, verdict: Event | None, names: Sequence[str], snapshot: Snapshot
     ) -> None:
         new = [name for name in dict.fromkeys(names) if name not in case.suspects]
         if not new or case.rounds > AMENDMENTS or len(case.suspects) >= WORKERS:
@@ -199,7 +196,7 @@ class Incidents:
 
     def _work_on(self, case: _OpenIncident) -> None:
         if case.task is None or case.task.done():
-            case.task = asyncio.create_task(self._work(case, self._fleet_events))
+            case.task = spawn(self._work(case, self._fleet_events), "an incident")
             self._busy[case.task] = case.incident.group
             case.task.add_done_callback(self._busy.pop)
 

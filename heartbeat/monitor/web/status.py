@@ -2,19 +2,16 @@
 
 import heapq
 from collections.abc import AsyncIterator, Iterable
-from enum import StrEnum
-from typing import TypeVar
 
 import msgspec
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Group, Selection, Worker, as_json, trouble_first
+from heartbeat.core.parsing.words import parse_members
 from heartbeat.core.text import quote
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
-
-Word = TypeVar("Word", bound=StrEnum)
 
 _FILTERS = ("group", "worker", "state", "flag")
 _RUN = 512
@@ -30,16 +27,9 @@ def parse_selection(query: Iterable[tuple[str, str]]) -> Selection:
     return Selection(
         groups=frozenset(given["group"]),
         names=frozenset(given["worker"]),
-        states=_words(given["state"], State),
-        flags=_words(given["flag"], Flag),
+        states=parse_members(State, given["state"]),
+        flags=parse_members(Flag, given["flag"]),
     )
-
-
-def _words(values: list[str], kind: type[Word]) -> frozenset[Word]:
-    words = {word.strip().lower() for value in values for word in value.split(",")} - {""}
-    if unknown := words.difference(kind):
-        raise UsageError(f"{quote(min(unknown))} is not a {kind.__name__.lower()}; use {', '.join(kind)}")
-    return frozenset(map(kind, words))
 
 
 async def render_status(snapshot: Snapshot, selection: Selection) -> list[bytes]:

@@ -1,10 +1,7 @@
 """Text, however an editor or a shell saved it."""
 
 import codecs
-import os
 import re
-import stat
-from pathlib import Path
 
 from heartbeat.core.errors import UsageError
 
@@ -22,21 +19,6 @@ _INVISIBLE = str.maketrans({"\ufeff": "", "\u200b": "", "\x1a": "", "\xa0": " ",
 
 # Colours from a tool's output, a Markdown fence, and a line of comment as editors allow it in JSON.
 _WRAPPING = re.compile(r"\x1b\[[0-9;]*m|^```\w* *$|^[ \t]*// .*", re.MULTILINE)
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise UsageError(f"{path} is not a regular file; name a file that can be read again")
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(DOCUMENT_BYTES + 1)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def decode(data: bytes, origin: str) -> str:
