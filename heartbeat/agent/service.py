@@ -18,6 +18,7 @@ from heartbeat.core.model.view import Event, Kind
 from heartbeat.rpc.codec import encode
 from heartbeat.rpc.guard import MEND
 from heartbeat.rpc.server import StatusError
+from heartbeat.system.tasks import spawn
 from heartbeat.v1 import heartbeat_pb2 as pb
 from heartbeat.v1 import report_pb2
 
@@ -133,7 +134,7 @@ class PingService:
             for stream in self._listening:
                 stream.pushes.append(reply)  # A slow reader loses the oldest; each reply is complete.
                 if stream.pusher is None or stream.pusher.done():
-                    stream.pusher = asyncio.create_task(self._deliver(stream))
+                    stream.pusher = spawn(self._deliver(stream), "a push to a monitor")
 
     async def _deliver(self, stream: _Stream) -> None:
         # gRPC raises errors of several unexported kinds at a caller that has gone. Its reader ends the stream.

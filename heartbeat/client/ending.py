@@ -7,7 +7,7 @@ from heartbeat.client.server import Server, each
 from heartbeat.core.errors import HeartbeatError
 from heartbeat.core.model.states import ENDED
 from heartbeat.core.model.view import Selection
-from heartbeat.rpc.channels import REFUSED
+from heartbeat.rpc.outages import OutageKind, kind_of
 from heartbeat.v1 import heartbeat_pb2
 
 _POLL_SECONDS = 0.1
@@ -39,7 +39,7 @@ class ShutdownWait:
                 if not isinstance(answer, HeartbeatError):
                     same = (w for w in answer.workers if w.restarts == before.get((w.group, w.name)))
                     left -= known - {worker.name for worker in same if worker.state not in ENDED}
-                elif server in self._agents and str(answer).endswith(REFUSED):
+                elif server in self._agents and kind_of(answer) is OutageKind.REFUSED:
                     left -= known
             if not left or time.monotonic() >= deadline:
                 return left

@@ -19,8 +19,8 @@ from heartbeat.core.errors import UnavailableError, UsageError
 from heartbeat.core.model.states import ENDED, Flag, State
 from heartbeat.core.model.target import Target
 from heartbeat.core.text import fold
-from heartbeat.rpc.channels import REFUSED
 from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.outages import OutageKind, kind_of
 from heartbeat.v1 import heartbeat_pb2
 from heartbeat.v1.heartbeat_pb2 import PingRequest
 
@@ -180,5 +180,5 @@ def _lame(result: PingResult) -> bool:
 def _gone(answer: PingResult, told: PingResult) -> bool:
     """A timeout shows nothing: a frozen host still has its workers."""
     if answer.error:
-        return str(answer.error).endswith(REFUSED)
+        return kind_of(answer.error) is OutageKind.REFUSED
     return answer.incarnation != told.incarnation or all(worker.state in ENDED for worker in answer.workers)

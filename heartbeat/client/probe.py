@@ -16,12 +16,13 @@ from heartbeat.core.model.states import State
 from heartbeat.core.model.target import Target
 from heartbeat.core.model.view import Selection, Worker, trouble_first
 from heartbeat.core.text import printable
-from heartbeat.rpc.channels import as_error, is_daemon, open_channel
+from heartbeat.rpc import methods
+from heartbeat.rpc.channels import is_daemon, open_channel
 from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.outages import as_error
 from heartbeat.rpc.reports import read_reports
 from heartbeat.v1 import heartbeat_pb2, monitor_pb2_grpc
 
-_PING = "/heartbeat.v1.HeartbeatService/Ping"
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -54,7 +55,7 @@ def probe(target: Target, access: Access, request: heartbeat_pb2.PingRequest, ti
     began = time.monotonic()
     try:
         with open_channel(target.address, access) as channel:
-            result = _Visit(target, channel, began + timeout).ask(access, request)
+            result = _Probe(target, channel, began + timeout).ask(access, request)
     except grpc.RpcError as failure:
         result = PingResult(target=target.name, error=as_error(failure, target.name))
     except HeartbeatError as error:
@@ -63,7 +64,7 @@ def probe(target: Target, access: Access, request: heartbeat_pb2.PingRequest, ti
     return replace(result, seconds=time.monotonic() - began)
 
 
-class _Visit:
+class _Probe:
     def __init__(self, target: Target, channel: grpc.Channel, deadline: float) -> None:
         self._target, self._channel, self._deadline = target, channel, deadline
 
@@ -84,6 +85,7 @@ class _Visit:
         return self._check()
 
     def _introduce(self, coordinator: str) -> tuple[bool, PingResult | None]:
+        """Ping with no token: whether an agent answered, and its reply unless it wants credentials."""
         try:
             result = self._ping(heartbeat_pb2.PingRequest(coordinator=coordinator), ())
         except grpc.RpcError as failure:
@@ -95,12 +97,12 @@ class _Visit:
     def _ping(self, request: heartbeat_pb2.PingRequest, metadata: Any) -> PingResult | None:
         """None if the reply is not an agent's, or the method is not there."""
         try:
-            call: Any = self._channel.unary_unary(_PING)
+            call: Any = self._channel.unary_unary(methods.PING)
             raw = call(request.SerializeToString(), timeout=self._left(), metadata=metadata)
             reply = heartbeat_pb2.PingResponse.FromString(raw)
         except DecodeError:
             return None
-        if reply.incarnation in ("", request.coordinator):  # An echo has our field in the place of that one.
+        if reply.incarnation in ("", request.coordinator):  # An echo server returns our id in that field.
             return None
         host, now = printable(reply.hostname, limits.NAME_LENGTH), time.time()
         reports = read_reports(reply).values()

@@ -11,9 +11,11 @@ import grpc
 
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.model.view import Group, Selection, Worker
-from heartbeat.rpc.channels import as_error, open_channel
+from heartbeat.rpc import methods
+from heartbeat.rpc.channels import open_channel
 from heartbeat.rpc.codec import decode, encode
 from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.outages import as_error
 from heartbeat.v1 import heartbeat_pb2_grpc, monitor_pb2, monitor_pb2_grpc
 
 T = TypeVar("T")
@@ -70,7 +72,7 @@ class Server:
             while True:
                 with contextlib.suppress(grpc.FutureTimeoutError):
                     return pending.result(min(self.timeout, _CHECK_EVERY))
-                check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+                check: Any = channel.unary_unary(methods.HEALTH_CHECK)
                 try:
                     check(b"", timeout=self.timeout)
                 except grpc.RpcError:

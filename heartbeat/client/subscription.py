@@ -15,8 +15,9 @@ from heartbeat.client.merge import Twins
 from heartbeat.client.server import Server
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.model.view import Event
-from heartbeat.rpc.channels import as_error, open_channel
+from heartbeat.rpc.channels import open_channel
 from heartbeat.rpc.codec import decode
+from heartbeat.rpc.outages import as_error
 from heartbeat.v1 import monitor_pb2, monitor_pb2_grpc
 
 _RETRY_SECONDS = 0.5

@@ -19,7 +19,7 @@ from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import SHORTEST_PERIOD, Tuning
 from heartbeat.core.model.view import Event, Group, Kind, Worker, trouble_first
 from heartbeat.monitor.history import History
-from heartbeat.monitor.links.session import Hooks
+from heartbeat.monitor.links.context import Hooks
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.rpc.credentials import Access
 from heartbeat.system.loop import LoopThread, paced

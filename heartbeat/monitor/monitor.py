@@ -23,8 +23,9 @@ from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
 from heartbeat.monitor.incidents.tracker import Incidents
 from heartbeat.monitor.links import commands
+from heartbeat.monitor.links.context import Hooks, LinkContext
 from heartbeat.monitor.links.local import LocalAgent
-from heartbeat.monitor.links.session import Hooks, Shared
+from heartbeat.monitor.links.remote import RemoteAgent
 from heartbeat.monitor.links.watchdog import PingLoop
 from heartbeat.monitor.saved_fleet import SavedFleet
 from heartbeat.monitor.snapshot import Snapshot
@@ -33,6 +34,7 @@ from heartbeat.rpc.control import AgentControl
 from heartbeat.rpc.credentials import Access
 from heartbeat.system.logs import Repeats
 from heartbeat.system.loop import cancel, paced
+from heartbeat.system.tasks import keep_running
 
 _UPKEEP = 0.25
 _REVIEW = 5.0
@@ -70,7 +72,7 @@ class Monitor:
         self._repeats = Repeats()
         self._settling = False
         self._tasks: list[asyncio.Task[None]] = []
-        shared = Shared(
+        context = LinkContext(
             membership=self._membership,
             changed=self._settle_soon,
             access=access,
@@ -79,12 +81,15 @@ class Monitor:
             pauses=Pauses(now, TICK),
             hooks=hooks,
         )
-        self._watchdog = PingLoop(shared, self._tuning_of, self._restore)
+        self._watchdog = PingLoop(context, self._tuning_of, self._restore)
 
     async def start(self) -> None:
         await self.incidents.start()
         await self.events.start()
-        self._tasks = [asyncio.create_task(self._keep_up()), asyncio.create_task(self._review())]
+        self._tasks = [
+            keep_running(self._keep_up, "the monitor's upkeep"),
+            keep_running(self._review, "the search for stragglers"),
+        ]
 
     async def stop(self, release: bool = True) -> None:
         """With `release`, the agents' dead-man timers are disarmed."""
@@ -182,7 +187,7 @@ class Monitor:
             raise UnavailableError(
                 link.outage.reason if link.outage else f"{link.target.name} is not connected"
             )
-        return commands.RemoteAgent(session.agent, link.target.name)
+        return RemoteAgent(session.agent, link.target.name)
 
     def _tuning_of(self, group: str) -> Tuning:
         return self._tunings.get(group, self._tuning)

@@ -10,7 +10,8 @@ from heartbeat.core.fleet.verdicts import Board
 from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.progress.pauses import Pauses
-from heartbeat.monitor.links.session import Session, Shared
+from heartbeat.monitor.links.context import LinkContext
+from heartbeat.monitor.links.session import Session
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.credentials import Access
 from heartbeat.v1 import heartbeat_pb2 as pb
@@ -20,15 +21,17 @@ ARM, RELEASE = pb.SHUTDOWN_MODE_WAIT_FOR_COORDINATOR, pb.SHUTDOWN_MODE_NOT_CONFI
 
 
 @pytest.mark.parametrize("releases", [True, False])
-def test_a_turn_after_leaving_changes_no_lease(monkeypatch, releases):
+def test_a_turn_after_leaving_changes_no_lease(releases):
     modes = []
 
     class Agent:
-        def __init__(self, target, access):
-            pass
+        """Both the link and its one connection."""
 
-        async def is_agent(self):
-            return True
+        async def connect(self):
+            return self
+
+        async def health_check(self):
+            return None
 
         async def close(self):
             pass
@@ -42,11 +45,9 @@ def test_a_turn_after_leaving_changes_no_lease(monkeypatch, releases):
                 take(reply.SerializeToString())
                 request = await turn
 
-    monkeypatch.setattr("heartbeat.monitor.links.session.Connection", Agent)
-
     async def scenario():
         membership = Membership(Board(whole_fleet=True), lambda group: 60)
-        shared = Shared(
+        context = LinkContext(
             membership=membership,
             changed=lambda: None,
             access=Access(),
@@ -55,12 +56,14 @@ def test_a_turn_after_leaving_changes_no_lease(monkeypatch, releases):
             pauses=Pauses(time.monotonic(), 1),
             hooks=None,
         )
-        session = Session(membership.watch(Target("a:1", "a:1")), Tuning(shutdown_timeout=60), shared)
+        session = Session(
+            membership.watch(Target("a:1", "a:1")), Agent(), Tuning(shutdown_timeout=60), context
+        )
         session.connect()
         while ARM not in modes:
             await asyncio.sleep(0)
         modes.clear()
-        session.armed = releases
+        session.conversation.armed = releases
         session.leave()
         for _ in range(20):
             await asyncio.sleep(0)

@@ -12,7 +12,8 @@ from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.fleet.verdicts import Board
 from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import Tuning
-from heartbeat.monitor.links import port_check, session
+from heartbeat.monitor.links import dialled, port_check, session
+from heartbeat.monitor.links.context import LinkContext
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.credentials import Access
 from tests.harness import PATIENCE, free_port, until
@@ -76,7 +77,7 @@ def test_a_patient_session_starts_afresh_once_the_path_is_back(monkeypatch, knoc
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         membership = Membership(Board(whole_fleet=True), lambda group: 100)
-        shared = session.Shared(
+        context = LinkContext(
             membership=membership,
             changed=lambda: None,
             access=Access(token="t"),
@@ -85,29 +86,31 @@ def test_a_patient_session_starts_afresh_once_the_path_is_back(monkeypatch, knoc
             pauses=clock,
             hooks=None,
         )
-        watched = session.Session(membership.watch(Target(address, address)), Tuning(), shared)
-        watched.connect()
-        task = watched.task
+        target = Target(address, address)
+        link = dialled.DialledLink(target, context.access)
+        pinged = session.Session(membership.watch(target), link, Tuning(), context)
+        pinged.connect()
+        task = pinged.task
         try:
             await eventually(lambda: stats.pings["ok"] == 1)
-            watched.ping()
+            pinged.ping()
             clock.time += 2.4  # One slow answer makes it wait over 7 s for the next.
             answers.release()
             await eventually(lambda: stats.pings["ok"] == 2)
 
-            watched.ping()
+            pinged.ping()
             clock.time += 2.1
             for _ in range(3):
-                watched.check(clock.time)
+                pinged.check(clock.time)
                 await eventually(lambda: knocks)
             assert (len(knocks), stats.resets) == (1, resets)
-            assert watched.link.outage is None or watched.link.outage.state == "suspect"
+            assert pinged.watched.outage is None or pinged.watched.outage.state == "suspect"
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
             await server.stop(0)
 
-    monkeypatch.setattr(session, "still_refuses", knock)
+    monkeypatch.setattr(dialled, "still_refuses", knock)
     asyncio.run(scenario())
 
 

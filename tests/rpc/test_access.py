@@ -11,8 +11,8 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from heartbeat.rpc.channels import explain
 from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.outages import classify
 from heartbeat.v1 import heartbeat_pb2, monitor_pb2
 from tests.harness import fetch, free_port, need, until
 
@@ -174,4 +174,4 @@ def test_an_unsafe_or_broken_set_up_is_refused_before_the_command_starts(lab, ar
     ],
 )
 def test_causes_are_told_apart(details, cause):
-    assert explain(grpc.StatusCode.UNAVAILABLE, details) == cause
+    assert classify(grpc.StatusCode.UNAVAILABLE, details).reason == cause

@@ -3,67 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import grpc
-
-from heartbeat.core.errors import HeartbeatError, NotFoundError, UnavailableError, UsageError
+from heartbeat.core.errors import HeartbeatError, NotFoundError, UsageError
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
 from heartbeat.core.fleet.verdicts import Board
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.text import fold, quote
-from heartbeat.monitor.links.connection import Connection
-from heartbeat.rpc.channels import as_error
-from heartbeat.rpc.codec import decode
 from heartbeat.rpc.control import AgentControl
-from heartbeat.v1 import heartbeat_pb2, heartbeat_pb2_grpc, monitor_pb2, monitor_pb2_grpc
 
 T = TypeVar("T")
 Order = Callable[[AgentControl, str, list[str]], Awaitable[T]]
 
 MOST_STACKS = 1024
 _AT_ONCE = 64
-_TIMEOUT = 5.0
-_STACKS_TIMEOUT = 25.0
-
-
-class RemoteAgent:
-    def __init__(self, connection: Connection, address: str) -> None:
-        self._connection, self._address = connection, address
-
-    async def stacks(self, group: str, workers: Sequence[str], captured: bool) -> list[Stacks]:
-        request = heartbeat_pb2.GetStacksRequest(group=group, workers=workers, captured=captured)
-        stub = heartbeat_pb2_grpc.HeartbeatServiceStub(self._connection.channel)
-        response = await self._call(stub.GetStacks, request, _STACKS_TIMEOUT)
-        return [decode(stacks, Stacks) for stacks in response.stacks]
-
-    async def shutdown(
-        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None
-    ) -> None:
-        request = monitor_pb2.ShutdownRequest(
-            group=group, workers=workers, grace_seconds=grace, exit_code=exit_code
-        )
-        await self._order(monitor_pb2_grpc.MonitorServiceStub(self._connection.channel).Shutdown, request)
-
-    async def hold(self, group: str, workers: Sequence[str], seconds: float) -> None:
-        request = monitor_pb2.HoldRequest(group=group, workers=workers, seconds=seconds)
-        await self._order(monitor_pb2_grpc.MonitorServiceStub(self._connection.channel).Hold, request)
-
-    async def _order(self, method: Any, request: object) -> None:
-        if errors := (await self._call(method, request, _TIMEOUT)).errors:
-            raise UnavailableError(errors[0])
-
-    async def _call(self, method: Any, request: object, timeout: float) -> Any:
-        try:
-            return await method(request, timeout=timeout, metadata=self._connection.credentials())
-        except grpc.RpcError as error:
-            problem = as_error(error, self._address)
-        except (grpc.aio.UsageError, asyncio.CancelledError):
-            # A reset of the session closes the channel, and that cancels the call but not our task.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            problem = UnavailableError(f"no answer from {self._address}: connection lost")
-        raise problem
 
 
 def find(board: Board, group: str, names: Sequence[str]) -> list[Entry]:

@@ -1,0 +1,142 @@
+"""What a monitor and one target say to each other: the lease and the verdicts go out, reports come in."""
+
+import asyncio
+from collections.abc import Callable
+
+from heartbeat.core import limits
+from heartbeat.core.fleet.entries import Sample, WatchedTarget
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import State
+from heartbeat.core.model.tuning import Tuning
+from heartbeat.core.text import printable
+from heartbeat.monitor.links.context import LinkContext
+from heartbeat.monitor.links.link import BrokenError
+from heartbeat.rpc.codec import encode
+from heartbeat.rpc.outages import CallFailure, OutageKind
+from heartbeat.rpc.reports import Envelope, read_streamed
+from heartbeat.v1 import heartbeat_pb2 as pb
+
+_ADVICE_OUTLASTS = 3  # Pings, each with its timeout.
+
+
+class Conversation:
+    """It outlasts connections, as the lease does. `ping` asks the session to send a ping now."""
+
+    def __init__(
+        self, watched: WatchedTarget, tuning: Tuning, context: LinkContext, ping: Callable[[], None]
+    ) -> None:
+        self.tuning = tuning
+        self.leaving = False  # The target is no longer watched. All that is left is to release the lease.
+        # Whether the agent may hold a lease of ours. One may be left from before our own restart, so this
+        # is true until the agent has answered a release.
+        self.armed = True
+        self._watched, self._context, self._ping = watched, context, ping
+        self._request: bytes | None = None  # Most pings are the same as the last.
+        self._releases = False  # That request releases the lease.
+        self._authorized: bool | None = None  # Unknown until an agent has answered.
+        self._health: tuple[State, str] | None = None
+        self._health_reports: dict[str, Report] = {}
+
+    def retune(self, tuning: Tuning) -> None:
+        self.tuning, self._request = tuning, None
+
+    def leave(self) -> None:
+        self.leaving, self._request = True, None
+        may_hold = self.tuning.shutdown_timeout is not None if self._authorized is None else self._authorized
+        self.armed = self.armed and may_hold
+
+    def opening(self) -> bytes:
+        """The first ping on a connection. It needs no credentials; the answer says whether ours are good."""
+        self._request, self._releases = None, False
+        return _serialize(pb.PingRequest(coordinator=self._context.coordinator))
+
+    def request(self) -> bytes:
+        if self._request is None or self._watched.advice_is_stale:
+            self._request = _serialize(self._compose())
+        return self._request
+
+    def read(self, data: bytes) -> pb.PingStreamResponse:
+        """A reply without its workers, which are parsed only when someone looks at them."""
+        message = Envelope.FromString(data)
+        reply = message.reply
+        if not (incarnation := reply.incarnation):
+            raise BrokenError(CallFailure(OutageKind.BAD_REPLY, "it sends replies that are not an agent's"))
+        if (incarnation, reply.revision) != (self._watched.incarnation, self._watched.revision):
+            # Parse it all, so that a damaged list raises here and does not read as workers that are gone.
+            pb.PingStreamResponse.FromString(data)
+        return message
+
+    def hear(self, reply: pb.PingResponse, data: bytes, now: float, *, asked: bool, first: bool) -> None:
+        """`asked`: it answers our last ping. `first`: it is the first answer on its connection."""
+        if asked and self._releases:
+            self.armed, self._releases, self._request = False, False, None
+        if first:
+            self._greet(reply)
+        self._record(reply.incarnation, reply.revision, Sample(now, data, read_streamed), reply.closing)
+        if asked and self.leaving and self.armed:
+            self._ping()
+
+    def expect_health(self) -> None:
+        """A plain gRPC server answers at the target's address."""
+        watched, self.armed, self._health = self._watched, False, None
+        if any(not e.ended for known, e in watched.entries.items() if known != watched.own_incarnation):
+            # An agent was here, and this server's health says nothing of its workers, which may well live.
+            raise BrokenError(CallFailure.of(OutageKind.REPLACED))
+
+    def hear_health(self, health: tuple[State, str], now: float) -> None:
+        watched = self._watched
+        own, revision = watched.own_incarnation, watched.revision
+        if health != self._health or revision < 0:  # Negative after the target's labels have changed.
+            name, group = watched.target.name, watched.target.group or "default"
+            report = Report(name=name, group=group, incarnation=own, state=health[0], reason=health[1])
+            self._health, self._health_reports, revision = health, {own: report}, revision + 1
+        self._record(own, revision, Sample(now, self._health_reports), False)
+
+    def _greet(self, reply: pb.PingResponse) -> None:
+        watched, arms = self._watched, self.tuning.shutdown_timeout is not None
+        watched.host = printable(reply.hostname, limits.NAME_LENGTH) or watched.target.host
+        self._authorized = reply.authorized
+        self.armed = self.armed and reply.authorized
+        if reply.authorized:
+            if arms:
+                asyncio.get_running_loop().call_soon(self._ping)  # Arm it now, not an interval later.
+        elif arms or self._context.access.given:
+            lost = "verdicts and the dead-man timer" if arms else "verdicts"
+            self._context.repeats.warn(
+                "unauthorized",
+                f"{watched.target.name} does not accept our credentials, so it gets no {lost};"
+                " give both one --token-file",
+            )
+
+    def _record(self, incarnation: str, revision: int, sample: Sample, closing: bool) -> None:
+        context = self._context
+        if not self.leaving and context.membership.heard(
+            self._watched, incarnation, revision, sample, closing=closing
+        ):
+            context.changed()
+
+    def _compose(self) -> pb.PingRequest:
+        """Every ping carries the lease, so an agent that restarts is armed again by the next one."""
+        tuning, ping = self.tuning, pb.PingRequest(coordinator=self._context.coordinator)
+        advice = self._context.membership.board.advice(self._watched)
+        if not self._authorized:
+            return ping
+        if not self.leaving and not self._watched.is_twin:
+            ping.advice.valid_seconds = _ADVICE_OUTLASTS * (tuning.interval + tuning.ping_timeout)
+            ping.advice.groups.extend(encode(group, pb.GroupAdvice) for group in advice)
+        lease = None if self.leaving else tuning.shutdown_timeout
+        self._releases = self.armed and lease is None
+        if lease is not None:
+            self.armed = True
+            ping.shutdown_mode = pb.SHUTDOWN_MODE_WAIT_FOR_COORDINATOR
+            ping.watchdog_config.timeout_ms = round(lease * 1000)
+            if tuning.exit_code is not None:
+                ping.exit_code.exit_code = tuning.exit_code
+        elif self._releases:
+            ping.shutdown_mode = pb.SHUTDOWN_MODE_NOT_CONFIGURED
+            ping.watchdog_config.timeout_ms = -1
+        return ping
+
+
+def _serialize(ping: pb.PingRequest) -> bytes:
+    return pb.PingStreamRequest(ping=ping).SerializeToString()
