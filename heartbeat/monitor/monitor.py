@@ -8,9 +8,9 @@ from pathlib import Path
 
 from heartbeat.core import limits
 from heartbeat.core.errors import HeartbeatError, UnavailableError
-from heartbeat.core.fleet.entries import Entry, WatchedTarget
+from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.fleet.verdicts import Board, Crew
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import State
 from heartbeat.core.model.target import Target
@@ -18,7 +18,7 @@ from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.core.model.view import Event, Kind
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.pauses import Pauses
-from heartbeat.core.text import fold, printable
+from heartbeat.core.text import fold, printable, quote
 from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
 from heartbeat.monitor.incidents.tracker import Incidents
@@ -62,11 +62,12 @@ class Monitor:
         self.events = EventLog(history)
         self.stats = Stats()
         self.incidents = Incidents(incidents, self)
-        self.board = Board(whole_fleet=not embedded)
-        self.board.epoch = time.time() - now
+        self.scheduler = Scheduler(whole_fleet=not embedded, on_fault=self._log_fault)
+        self.verdicts = self.scheduler.verdicts
+        self.verdicts.epoch = time.time() - now
         self._tuning = Tuning()
         self._tunings: Mapping[str, Tuning] = {}
-        self._membership = Membership(self.board, lambda group: self._tuning_of(group).retention)
+        self._membership = Membership(self.scheduler, lambda group: self._tuning_of(group).retention)
         self._memory = None if embedded else SavedFleet(history, self._membership, now)
         self._local: dict[WatchedTarget, AgentControl] = {}
         self._repeats = Repeats()
@@ -108,10 +109,10 @@ class Monitor:
         self._watchdog.retune()
 
     def attach(self, address: str, host: str, control: AgentControl) -> LocalAgent:
-        link = self._membership.watch(Target(address, address))
-        link.host = host
-        self._local[link] = control
-        return LocalAgent(link, self._membership, self._settle, self.incidents)
+        watched = self._membership.watch(Target(address, address))
+        watched.host = host
+        self._local[watched] = control
+        return LocalAgent(watched, self._membership, self._settle, self.incidents)
 
     def snapshot(self) -> Snapshot:
         if self._settling:
@@ -120,10 +121,12 @@ class Monitor:
 
     def rates(self, group: str, name: str) -> list[tuple[float, float]]:
         """Unix time and steps a second, oldest first."""
-        if (entry := self.board.find(group, name)) is None:
+        if (entry := self.scheduler.find(group, name)) is None:
             return []
         period = self._review_period()
-        first = self.board.crews[group].reviewed_at + self.board.epoch - period * (len(entry.rates) - 1)
+        first = (
+            self.scheduler.groups[group].reviewed_at + self.verdicts.epoch - period * (len(entry.rates) - 1)
+        )
         return [(first + period * index, rate) for index, rate in enumerate(entry.rates)]
 
     def note(self, reason: str, group: str = "", worker: str = "") -> None:
@@ -133,7 +136,7 @@ class Monitor:
         )
 
     async def stacks(self, group: str, workers: Sequence[str], captured: bool = False) -> list[Stacks]:
-        entries = commands.find(self.board, group, workers)
+        entries = commands.find(self.scheduler, group, workers)
         if not workers and not captured:
             entries = [entry for entry in entries if not entry.ended] or entries
         return await commands.take_stacks(entries, self._reach, captured)
@@ -142,7 +145,7 @@ class Monitor:
         self, group: str, workers: Sequence[str], grace: float | None = None, exit_code: int | None = None
     ) -> tuple[list[str], list[str]]:
         """The workers that were told to stop, and a line for each agent that could not be told."""
-        found = commands.find(self.board, group, workers)
+        found = commands.find(self.scheduler, group, workers)
         living = {entry for entry in found if not entry.ended}
         # A crashed command may be waiting to be restarted, which this cancels.
         entries = [entry for entry in found if entry in living or entry.report.state is State.CRASHED]
@@ -154,16 +157,16 @@ class Monitor:
         ]
         told = [entry for batch, result in results if result is None for entry in batch]
         # An agent in this process tells of what it does itself.
-        self._note_about([entry for entry in told if entry.link not in self._local], "told to stop")
+        self._note_about([entry for entry in told if entry.watched not in self._local], "told to stop")
         return [entry.name for entry in told], _errors(results)
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> tuple[list[str], list[str]]:
         """The hold stands here even where an agent cannot be told of it."""
-        entries = [entry for entry in commands.find(self.board, group, workers) if not entry.ended]
+        entries = [entry for entry in commands.find(self.scheduler, group, workers) if not entry.ended]
         self._membership.hold(entries, time.monotonic() + seconds if seconds else None)
-        self.board.changed.update((entry.key, entry.row) for entry in entries)
+        self.verdicts.changed.update(dict.fromkeys(entry.key for entry in entries))
         self._settle()
-        with_agent = [entry for entry in entries if entry.report.incarnation != entry.link.own_incarnation]
+        with_agent = [entry for entry in entries if entry.report.incarnation != entry.watched.own_incarnation]
         results = await commands.fan_out(
             with_agent, self._reach, lambda agent, *whom: agent.hold(*whom, seconds)
         )
@@ -177,24 +180,28 @@ class Monitor:
             names = [entry.name for entry in entries]
             self.note(f"{fold(names)} {what}", entries[0].group, names[0] if len(names) == 1 else "")
 
-    def _reach(self, link: WatchedTarget) -> AgentControl:
-        if link in self._local:
-            return self._local[link]
-        session = self._watchdog.sessions.get(link.target.key)
-        if link.incarnation == link.own_incarnation:
-            raise UnavailableError(f"{link.target.name} is a plain gRPC server, with no agent to ask")
+    def _reach(self, watched: WatchedTarget) -> AgentControl:
+        if watched in self._local:
+            return self._local[watched]
+        session = self._watchdog.sessions.get(watched.key)
+        if watched.incarnation == watched.own_incarnation:
+            raise UnavailableError(f"{watched.target.name} is a plain gRPC server, with no agent to ask")
         if session is None or session.agent is None:
             raise UnavailableError(
-                link.outage.reason if link.outage else f"{link.target.name} is not connected"
+                watched.outage.reason if watched.outage else f"{watched.target.name} is not connected"
             )
-        return RemoteAgent(session.agent, link.target.name)
+        return RemoteAgent(session.agent, watched.target.name)
 
     def _tuning_of(self, group: str) -> Tuning:
         return self._tunings.get(group, self._tuning)
 
-    def _restore(self, link: WatchedTarget) -> None:
+    def _restore(self, watched: WatchedTarget) -> None:
         if self._memory:
-            self._memory.restore(link, time.monotonic())
+            self._memory.restore(watched, time.monotonic())
+
+    def _log_fault(self, group: str, error: Exception) -> None:
+        message = f"a fault in the diagnosis of group {quote(group)}; monitoring goes on"
+        self._repeats.warn(type(error).__name__, message, trace=True)
 
     def _settle_soon(self) -> None:
         """Changes that come together are diagnosed together."""
@@ -204,31 +211,28 @@ class Monitor:
 
     def _settle(self) -> None:
         self._settling = False
-        board = self.board
-        try:
-            board.settle(time.monotonic())
-        except Exception:
-            self._repeats.warn("settle", "a fault in a diagnosis; monitoring goes on", trace=True)
-        events, board.events = board.events, []
-        changed, board.changed = board.changed, {}
+        verdicts = self.verdicts
+        self.scheduler.settle(time.monotonic())
+        events, verdicts.events = verdicts.events, []
+        changed, verdicts.changed = verdicts.changed, {}
         if events:
             self.events.append(events)
         if self._memory and self.history.durable:
             for key in changed:
-                self._memory.save(key, board.find(*key))
+                self._memory.save(key, self.scheduler.find(*key))
 
     async def _keep_up(self) -> None:
         """All that time alone brings about."""
-        board = self.board
+        scheduler, verdicts = self.scheduler, self.verdicts
         while True:
             await asyncio.sleep(_UPKEEP)
             try:
                 now = time.monotonic()
-                if abs(time.time() - now - board.epoch) > _CLOCK_STEP:
-                    board.epoch = time.time() - now
-                    board.reconsider(board.crews.values())
-                if board.advisers.expire(now):
-                    board.reconsider(board.crews.values())
+                if abs(time.time() - now - verdicts.epoch) > _CLOCK_STEP:
+                    verdicts.epoch = time.time() - now
+                    scheduler.reconsider(scheduler.groups.values())
+                if scheduler.advisers.expire(now):
+                    scheduler.reconsider(scheduler.groups.values())
                 self._membership.expire(now)
                 if self._memory:
                     self._memory.expire(now)
@@ -237,16 +241,16 @@ class Monitor:
                     self._repeats.warn(
                         "full", f"over {limits.WORKERS_PER_MONITOR} workers; the rest are left out"
                     )
-                async for crew in paced(board.due(now)):
-                    await _refresh(crew)
-                    board.diagnose(crew, time.monotonic())
+                async for group in paced(scheduler.due(now)):
+                    await _refresh(group)
+                    scheduler.diagnose(group, time.monotonic())
                     self._settle()
                 self._settle()
             except Exception:
                 self._repeats.warn("upkeep", "a fault in the monitor's upkeep; it goes on", trace=True)
 
     def _review_period(self) -> float:
-        return _REVIEW * max(1, math.ceil(len(self.board.rows) / _REVIEWED_IN_THAT_TIME))
+        return _REVIEW * max(1, math.ceil(len(self.verdicts.members) / _REVIEWED_IN_THAT_TIME))
 
     async def _review(self) -> None:
         """The one pass over every worker: stragglers and step rates show in no change of state."""
@@ -255,23 +259,23 @@ class Monitor:
             due = max(due + self._review_period(), time.monotonic() + _REVIEW / 2)
             await asyncio.sleep(due - time.monotonic())
             try:
-                async for crew in paced(list(self.board.crews.values())):
+                async for group in paced(list(self.scheduler.groups.values())):
                     members = []
-                    async for entry in paced(list(crew.entries.values())):
+                    async for entry in paced(list(group.entries.values())):
                         entry.refresh()
                         members.append(entry.member())
-                        moving = entry.row is not None and entry.row.verdict.state in _MOVING
+                        moving = entry.published is not None and entry.published.verdict.state in _MOVING
                         entry.rates.append(entry.report.steps_per_second if moving else 0.0)
                         del entry.rates[:-_RATES_KEPT]
-                    self.board.review(
-                        crew, members, self._tuning_of(crew.name).straggler_factor, time.monotonic()
+                    self.scheduler.review(
+                        group, members, self._tuning_of(group.name).straggler_factor, time.monotonic()
                     )
             except Exception:
                 self._repeats.warn("review", "a fault in the search for stragglers; it goes on", trace=True)
 
 
-async def _refresh(crew: Crew) -> None:
-    async for entry in paced(list(crew.entries.values())):
+async def _refresh(group: WorkerGroup) -> None:
+    async for entry in paced(list(group.entries.values())):
         entry.refresh()
 
 

@@ -3,13 +3,13 @@
 import msgspec
 from msgspec.structs import replace
 
-from heartbeat.core.fleet.entries import Entry, Key, Row, WatchedTarget
+from heartbeat.core.fleet.entries import Entry, Key, WatchedTarget
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.verdict import Verdict
+from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.monitor.history import History
 
-_PREFIX = "roster/1/"  # Stored with each fact. The number is the version of the format below.
+_PREFIX = "roster/1/"  # As the first release wrote it. The number is the version of the format below.
 _UNCLAIMED_FOR = 600.0  # Discovery has this long to name a target again.
 
 
@@ -39,40 +39,40 @@ class SavedFleet:
                 continue
             self._unclaimed.setdefault(stored.target, {})[key] = stored
 
-    def restore(self, link: WatchedTarget, now: float) -> None:
+    def restore(self, watched: WatchedTarget, now: float) -> None:
         """Workers come back with their target, so another list of targets shows none of an earlier one's."""
-        board = self._membership.board
-        for key, stored in self._unclaimed.pop(link.target.key, {}).items():
-            link.host = stored.host
-            row = Row(
-                group=stored.report.group,
+        scheduler, epoch = self._membership.scheduler, self._membership.verdicts.epoch
+        for key, stored in self._unclaimed.pop(watched.key, {}).items():
+            watched.host = stored.host
+            member = Member(
                 name=stored.name,
-                link=link,
+                agent=watched.key,
+                host=stored.host,
                 report=stored.report,
-                seen_at=min(stored.seen_at - board.epoch, now),
+                seen_at=min(stored.seen_at - epoch, now),
                 verdict=stored.verdict,
-                since=min(stored.since - board.epoch, now),
+                since=min(stored.since - epoch, now),
                 restarts=stored.restarts,
             )
-            self._membership.restore(link, row, now)
-            if (entry := board.find(row.group, row.name)) is None:
+            self._membership.restore(watched, member, now)
+            if (entry := scheduler.find(member.report.group, member.name)) is None:
                 self._history.remember(key, None)
-            elif stored.held_until is not None and entry.link is link:
-                self._membership.hold([entry], stored.held_until - board.epoch)
+            elif stored.held_until is not None and entry.watched is watched:
+                self._membership.hold([entry], stored.held_until - epoch)
 
     def save(self, key: Key, entry: Entry | None) -> None:
         stored = None
-        if entry is not None and (row := entry.row) is not None:
-            epoch = self._membership.board.epoch
+        if entry is not None and (member := entry.published) is not None:
+            epoch = self._membership.verdicts.epoch
             stored = _Stored(
-                target=row.link.target.key,
-                host=row.link.host,
-                name=row.name,
-                report=replace(row.report, numbers={}, phase_seconds={}, nonfinite=None),
-                seen_at=row.seen_at + epoch,
-                verdict=row.verdict,
-                since=row.since + epoch,
-                restarts=row.restarts,
+                target=member.agent,
+                host=member.host,
+                name=member.name,
+                report=replace(member.report, numbers={}, phase_seconds={}, nonfinite=None),
+                seen_at=member.seen_at + epoch,
+                verdict=member.verdict,
+                since=member.since + epoch,
+                restarts=member.restarts,
                 held_until=None if entry.held_until is None else entry.held_until + epoch,
             )
         self._history.remember(_PREFIX + msgspec.json.encode(key).decode(), stored)
@@ -81,6 +81,6 @@ class SavedFleet:
         if self._unclaimed and now > self._claim_by:
             for workers in self._unclaimed.values():
                 for key, stored in workers.items():
-                    if self._membership.board.find(stored.report.group, stored.name) is None:
+                    if self._membership.scheduler.find(stored.report.group, stored.name) is None:
                         self._history.remember(key, None)
             self._unclaimed.clear()

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from heartbeat.core.errors import NotFoundError
-from heartbeat.core.fleet.entries import Row
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
+from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, State
+from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Group, Selection, Worker, trouble_first
 from heartbeat.core.text import quote
 
@@ -17,15 +17,15 @@ class Snapshot:
     """Taking one copies references; a worker is built only when it is read."""
 
     def __init__(self, membership: Membership, sequence: int) -> None:
-        board = membership.board
-        self._epoch = board.epoch
-        self._rows = board.rows.copy()
-        self._troubled = list(board.troubled.values())
-        self._groups = list(board.groups.values())
-        self._samples = {link: link.sample for link in membership.links.values()}
+        verdicts = membership.verdicts
+        self._epoch = verdicts.epoch
+        self._members = verdicts.members.copy()
+        self._troubled = list(verdicts.troubled.values())
+        self._groups = list(verdicts.groups.values())
+        self._samples = {key: (watched, watched.sample) for key, watched in membership.targets.items()}
         self.sequence = sequence
         self.fleet_event = membership.mass_loss.summary
-        self.size = len(self._rows)
+        self.size = len(self._members)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -33,32 +33,37 @@ class Snapshot:
 
     def workers(self, selection: Selection | None = None) -> Iterator[Worker]:
         """In no set order."""
-        rows: Iterable[Row] = self._rows.values()
+        members: Iterable[Member] = self._members.values()
         if selection is not None and selection != Selection():
-            rows = (r for r in rows if selection.allows(r.group, r.name, r.verdict.state, r.verdict.flags))
-        return map(self._worker, rows)
+            members = (
+                m
+                for m in members
+                if selection.allows(m.report.group, m.name, m.verdict.state, m.verdict.flags)
+            )
+        return map(self._worker, members)
 
     def troubled(self) -> Iterator[Worker]:
         """Those that are failing or flagged."""
         return map(self._worker, self._troubled)
 
     def worker(self, group: str, name: str) -> Worker:
-        if (row := self._rows.get((group, name))) is None:
+        if (member := self._members.get((group, name))) is None:
             raise NotFoundError(f"there is no worker {quote(name)} in {quote(group)}; see 'heartbeat status'")
-        return self._worker(row)
+        return self._worker(member)
 
-    def _worker(self, row: Row) -> Worker:
-        verdict, report, seen_at = row.verdict, row.report, row.seen_at
-        sample = self._samples.get(row.link)
+    def _worker(self, member: Member) -> Worker:
+        verdict, report, seen_at = member.verdict, member.report, member.seen_at
+        watched, sample = self._samples.get(member.agent, (None, None))
         if sample and sample.at > seen_at and (latest := sample.reports.get(report.incarnation)):
             report, seen_at = latest, sample.at
-        worker = report.as_worker(row.link.target.name, row.link.host, seen_at + self._epoch)
+        agent, host = (watched.target.name, watched.host) if watched else (member.agent, member.host)
+        worker = report.as_worker(agent, host, seen_at + self._epoch)
         agrees = verdict.state is report.state
-        worker.name, worker.restarts, worker.since = row.name, row.restarts, row.since + self._epoch
+        worker.name, worker.restarts, worker.since = member.name, member.restarts, member.since + self._epoch
         worker.state, worker.flags, worker.waiting_for = verdict.state, verdict.flags, verdict.waiting_for
-        worker.reason = verdict.reason or (report if agrees else row.report).reason
-        worker.actionable = agrees and report.actionable and Flag.HELD not in verdict.flags
-        worker.straggler_factor = row.straggler_factor
+        worker.reason = verdict.reason or (report if agrees else member.report).reason
+        worker.actionable = verdict.allows_action(report)
+        worker.straggler_factor = member.straggler_factor
         if verdict.state in _STANDING_STILL:
             worker.steps_per_second = 0.0
         return worker

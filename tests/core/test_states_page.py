@@ -1,8 +1,9 @@
-"""docs/states.md shows the table in core/states.py. `python tests/core/test_states_page.py` prints it anew."""
+"""docs/states.md shows the table in states.py. `python -m tests.core.test_states_page` prints it anew."""
 
 from pathlib import Path
 
 from heartbeat.core.model.states import ENDED, FAILING, TABLE, UP, Flag, State
+from tests.core.moves import may_move
 
 
 def table():
@@ -17,7 +18,7 @@ def diagram():
     for name, states in boxes.items():
         lines.append(f'    {name}["{"<br>".join(state for state in State if state in states)}"]')
     for name, states in boxes.items():
-        moves = {move for state in states for move in TABLE[state].moves}
+        moves = {move for state in states for move in State if may_move(state, move)}
         lines += [
             f"    {name} --> {other}" for other, there in boxes.items() if other != name and moves & there
         ]

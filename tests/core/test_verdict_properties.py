@@ -8,10 +8,11 @@ from benchmarks.accuracy.simulated_job import SHARES, STYLES, Fault, Job, run_jo
 from heartbeat.core.diagnosis.group import Diagnoser
 from heartbeat.core.fleet.flapping import Damper
 from heartbeat.core.model.observation import Activity, Ending, Observation, Position, Role
-from heartbeat.core.model.states import FAILING, State, may_move
+from heartbeat.core.model.states import FAILING, State
 from heartbeat.core.model.verdict import Member, Outage, Verdict
 from heartbeat.core.progress.judge import Judge, JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
+from tests.core.moves import may_move
 
 
 def any_observation(random, name, incarnation, now):

@@ -9,7 +9,7 @@ import pytest
 
 from heartbeat.agent import saved_workers as agents
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.target import Target
 from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.table import WorkerTable
@@ -26,18 +26,18 @@ def history():
 
 
 def test_a_monitor_gets_its_membership_and_holds_back(history):
-    membership = Membership(Board(whole_fleet=True), lambda group: math.inf)
-    now = 2e9  # With no epoch, the board's times are Unix times.
+    membership = Membership(Scheduler(whole_fleet=True), lambda group: math.inf)
+    now = 2e9  # With no epoch, the scheduler's times are Unix times.
     monitors.SavedFleet(history, membership, now).restore(
         membership.watch(Target("a", "127.0.0.1:27411")), now
     )
-    dead, kept = membership.board.find("pool", "dead"), membership.board.find("pool", "kept")
-    assert (dead.row.verdict.state, dead.report.reason, dead.restarts) == (
+    dead, kept = membership.scheduler.find("pool", "dead"), membership.scheduler.find("pool", "kept")
+    assert (dead.published.verdict.state, dead.report.reason, dead.restarts) == (
         "crashed",
         "ValueError: bad shape",
         1,
     )
-    assert (kept.report.step, kept.link.host, round(kept.held_until - kept.seen_at, -2)) == (
+    assert (kept.report.step, kept.watched.host, round(kept.held_until - kept.seen_at, -2)) == (
         11,
         "node1",
         3600,

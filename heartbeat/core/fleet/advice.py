@@ -1,13 +1,57 @@
-"""How a sidecar comes to agree with a fleet monitor that sees more of a group than it does."""
+"""How a sidecar comes to agree with a fleet monitor that sees more of a group than it does.
 
-from collections.abc import Sequence
+With each ping the fleet monitor sends advice: its diagnosis of that agent's groups, where there is something to
+say. The monitor embedded in the sidecar weighs it against its own.
+"""
 
-from heartbeat.core.model.states import FAILING, Flag, State
+from collections.abc import Mapping, Sequence
+
+from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
+from heartbeat.core.model.states import FAILING, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.verdict import Diagnosis, GroupAdvice, Member, Verdict
 
 _MAY_BE_WAITING = frozenset({State.STARTING, State.HEALTHY, State.IDLE, State.STALLED})
 _FROM_THE_FLEET = (Flag.STRAGGLER, Flag.HELD)
 _ADVISERS = 16
+_MOST_CULPRITS = 64
+
+
+def update_advice(group: WorkerGroup, diagnosis: Diagnosis) -> None:
+    """After a diagnosis, decide whether the group's agents need to hear it."""
+    advised = group.advises
+    noteworthy = diagnosis.state in FAILING or diagnosis.verdicts or diagnosis.culprits
+    group.advises = bool(group.straggler_factors or (group.lockstep and noteworthy)) or any(
+        entry.drain and not entry.ended for entry in group.entries.values()
+    )
+    if advised or group.advises:
+        for entry in group.entries.values():
+            entry.watched.advice_is_stale = True
+
+
+def advice_for(watched: WatchedTarget, groups: Mapping[str, WorkerGroup]) -> list[GroupAdvice]:
+    """What to send to that agent."""
+    watched.advice_is_stale = False
+    own: dict[WorkerGroup, list[Entry]] = {}
+    for entry in watched.entries.values():
+        if not entry.ended and (group := groups[entry.group]).advises:
+            own.setdefault(group, []).append(entry)
+    return [
+        GroupAdvice(
+            group=group.name,
+            size=len(group.entries),
+            state=group.diagnosis.state,
+            summary=group.diagnosis.summary,
+            culprits=group.diagnosis.culprits[:_MOST_CULPRITS],
+            verdicts={
+                entry.report.incarnation: verdict
+                for entry in entries
+                if (verdict := entry.shown) and verdict.state not in OUT_OF_TOUCH
+            },
+            draining=tuple(entry.report.incarnation for entry in entries if entry.drain),
+        )
+        for group, entries in own.items()
+        if group.diagnosis
+    ]
 
 
 class Advisers:
@@ -60,7 +104,7 @@ _AWAITED = "no progress; the monitor, which sees the whole group, has yet to say
 
 
 def _adopt(member: Member, advice: GroupAdvice | None) -> Verdict:
-    """What we see for ourselves stands, but for a stall in lockstep, which may be a wait for a peer elsewhere."""
+    """Our own verdict stands, unless it is a stall in lockstep: that may be a wait for a peer on another host."""
     own = member.alone()
     advised = advice.verdicts.get(member.report.incarnation) if advice else None
     flags = own.flags
@@ -72,6 +116,6 @@ def _adopt(member: Member, advice: GroupAdvice | None) -> Verdict:
         if advised and (advised.state is State.STALLED or advised.reason):
             return Verdict(advised.state, advised.reason, (), flags)
         return Verdict(
-            State.STARTING if member.shown is State.STARTING else State.HEALTHY, _AWAITED, (), flags
+            State.STARTING if member.verdict.state is State.STARTING else State.HEALTHY, _AWAITED, (), flags
         )
     return Verdict(own.state, own.reason, (), flags)

@@ -1,16 +1,17 @@
-"""What a monitor keeps about each agent and each worker."""
+"""What a monitor keeps about each target, worker and group."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from msgspec import Struct
-
+from heartbeat.core.diagnosis.group import Diagnoser
+from heartbeat.core.diagnosis.stragglers import Stragglers
 from heartbeat.core.fleet.flapping import Damper
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag
+from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.target import Target
-from heartbeat.core.model.verdict import Member, Outage, Verdict
+from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, Verdict
 
 Key = tuple[str, str]  # Group and name.
 Reports = Mapping[str, Report]  # By incarnation.
@@ -37,6 +38,7 @@ class WatchedTarget:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.key = target.key
         self.host = target.host
         self.incarnation = ""
         self.revision = -1
@@ -44,7 +46,7 @@ class WatchedTarget:
         self.outage: Outage | None = None
         self.entries: dict[str, Entry] = {}  # By incarnation.
         self.closed = False  # The agent said that it exits.
-        self.watched = True
+        self.wanted = True  # False once it is off the list of targets, and kept only for its failed workers.
         self.has_answered = False  # Ever, also before the monitor restarted.
         self.is_twin = False  # Its agent is listed through another address.
         self.advice_is_stale = True
@@ -52,21 +54,7 @@ class WatchedTarget:
     @property
     def own_incarnation(self) -> str:
         """That of the entry which stands for the target itself: a health server, or an agent with no workers."""
-        return f"target:{self.target.key}"
-
-
-class Row(Struct, frozen=True, kw_only=True):
-    """A worker as published. It is replaced, never changed, so a snapshot only has to copy references."""
-
-    group: str
-    name: str
-    link: WatchedTarget
-    report: Report
-    seen_at: float
-    verdict: Verdict
-    since: float
-    restarts: int
-    straggler_factor: float | None = None
+        return f"target:{self.key}"
 
 
 class Entry:
@@ -78,27 +66,27 @@ class Entry:
         "expires_at",
         "group",
         "held_until",
-        "link",
         "listed_by",
         "name",
+        "published",
         "rates",
         "report",
         "restarts",
-        "row",
         "seen_at",
-        "unconfirmed",
+        "stale",
+        "watched",
     )
 
-    def __init__(self, name: str, link: WatchedTarget, report: Report, seen_at: float) -> None:
-        self.group, self.name, self.link = report.group, name, link
+    def __init__(self, name: str, watched: WatchedTarget, report: Report, seen_at: float) -> None:
+        self.group, self.name, self.watched = report.group, name, watched
         self.report, self.seen_at = report, seen_at
         self.restarts = report.restarts
         self.listed_by = ""  # The incarnation of the agent that last spoke of it.
-        self.row: Row | None = None
+        self.published: Member | None = None
         self.damper: Damper | None = None
         self.held_until: float | None = None
         self.expires_at: float | None = None
-        self.unconfirmed = False  # Known from before a restart, ours or its agent's: the last verdict stands.
+        self.stale = False  # Not heard of since we or its agent restarted, so its last verdict stands.
         self.drain = False  # Its group was told to stop during this incarnation.
         self.rates = array("f")
 
@@ -113,26 +101,47 @@ class Entry:
     @property
     def shown(self) -> Verdict | None:
         """The verdict published for this incarnation."""
-        row = self.row
-        return row.verdict if row and row.report.incarnation == self.report.incarnation else None
+        last = self.published
+        return last.verdict if last and last.report.incarnation == self.report.incarnation else None
 
     def refresh(self) -> None:
         """Take the counters of the latest reply."""
-        sample = self.link.sample
+        sample = self.watched.sample
         if sample.at > self.seen_at and (report := sample.reports.get(self.report.incarnation)):
             if report.state is self.report.state:
                 self.report, self.seen_at = report, sample.at
 
     def member(self) -> Member:
-        shown, outage = self.shown, self.link.outage
-        if self.unconfirmed and self.row and self.row.verdict.state in OUT_OF_TOUCH:
-            outage = Outage(self.row.verdict.state, self.row.verdict.reason, self.row.since)
+        """The worker as it is now, in a form that later replies do not change."""
+        shown, outage = self.shown, self.watched.outage
+        if self.stale and self.published and self.published.verdict.state in OUT_OF_TOUCH:
+            outage = Outage(self.published.verdict.state, self.published.verdict.reason, self.published.since)
         return Member(
             name=self.name,
-            host=self.link.host,
+            agent=self.watched.key,
+            host=self.watched.host,
             report=self.report,
             seen_at=self.seen_at,
             outage=None if self.ended else outage,  # A sidecar exits with its job.
             held=self.held_until is not None or Flag.HELD in self.report.flags,
-            shown=shown.state if shown else None,
+            restarts=self.restarts,
+            verdict=shown or NOT_JUDGED,
         )
+
+
+class WorkerGroup:
+    """The workers of one group, and what is remembered from one diagnosis of it to the next."""
+
+    def __init__(self, name: str, now: float) -> None:
+        self.name = name
+        self.entries: dict[str, Entry] = {}  # By name.
+        self.counts: Counter[State] = Counter()  # Of the published states.
+        self.diagnoser = Diagnoser()
+        self.diagnosis: Diagnosis | None = None
+        self.since = now
+        self.rests_until = now  # A large group is not diagnosed again before this.
+        self.lockstep = False
+        self.advises = False  # Its agents are sent the diagnosis.
+        self.stragglers = Stragglers()
+        self.straggler_factors: dict[str, float] = {}
+        self.reviewed_at = now

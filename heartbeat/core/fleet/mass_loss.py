@@ -30,7 +30,7 @@ class MassLoss:
         return self._summary
 
     def lose(self, agent: str, fleet: int, since: float, now: float) -> bool:
-        """An agent that used to answer is unreachable. Whether that begins an event."""
+        """Note that an agent which used to answer is unreachable, and return whether that begins an event."""
         if agent in self._down or now - since > _LONGEST:
             return False
         self._down[agent] = now
@@ -54,14 +54,14 @@ class MassLoss:
         return True
 
     def lapse(self, now: float) -> bool:
-        """Whether the event ends of old age."""
+        """End an event that has lasted too long, and return whether there was one."""
         if not self._lost or now - self._began <= _LONGEST:
             return False
         self._lost, self._summary = set(), ""
         return True
 
     def regain(self, agent: str) -> bool:
-        """An agent answers again, or is no longer watched. Whether that ends the event."""
+        """Note that an agent answers again or is no longer watched, and return whether that ends the event."""
         self._down.pop(agent, None)
         if agent not in self._lost:
             return False

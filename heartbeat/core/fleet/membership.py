@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from heartbeat.core import limits
-from heartbeat.core.fleet.entries import Entry, Row, Sample, WatchedTarget
+from heartbeat.core.fleet.entries import Entry, Sample, WatchedTarget
 from heartbeat.core.fleet.mass_loss import MassLoss
 from heartbeat.core.fleet.naming import name_for
-from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.target import Target
-from heartbeat.core.model.verdict import Outage
-from heartbeat.core.model.view import Event, Kind
+from heartbeat.core.model.verdict import Member, Outage
+from heartbeat.core.model.view import Kind
 
 # A restarted agent may need this long to find all its workers again.
 _TIME_TO_FIND = 15.0
@@ -22,9 +22,9 @@ _LOST = "gone when its agent came back; how it ended is unknown"
 
 
 class Membership:
-    def __init__(self, board: Board, retention: Callable[[str], float]) -> None:
-        self.board = board
-        self.links: dict[str, WatchedTarget] = {}
+    def __init__(self, scheduler: Scheduler, retention: Callable[[str], float]) -> None:
+        self.scheduler, self.verdicts = scheduler, scheduler.verdicts
+        self.targets: dict[str, WatchedTarget] = {}
         self.mass_loss = MassLoss()
         self.refused = 0  # Workers left out for lack of room.
         self._retention = retention
@@ -32,21 +32,21 @@ class Membership:
         self._timed: set[Entry] = set()
 
     def watch(self, target: Target) -> WatchedTarget:
-        link = self.links.setdefault(target.key, WatchedTarget(target))
-        link.target, link.watched, link.revision = target, True, -1
-        for entry in link.entries.values():
+        watched = self.targets.setdefault(target.key, WatchedTarget(target))
+        watched.target, watched.wanted, watched.revision = target, True, -1
+        for entry in watched.entries.values():
             if not entry.ended:
                 entry.expires_at = None
-        return link
+        return watched
 
-    def unwatch(self, link: WatchedTarget, now: float) -> None:
+    def unwatch(self, watched: WatchedTarget, now: float) -> None:
         """Scaling down is not failing: only workers that had failed stay, until their retention is over."""
-        link.watched = False
-        self._regained(link, now)
-        self._release(link)
-        for entry in list(link.entries.values()):
+        watched.wanted = False
+        self._regained(watched, now)
+        self._release(watched)
+        for entry in list(watched.entries.values()):
             state = entry.shown.state if entry.shown and not entry.ended else entry.report.state
-            if state in FAILING and link.has_answered:
+            if state in FAILING and watched.has_answered:
                 kept_until = now + self._retention(entry.group)
                 self._expire_at(
                     entry,
@@ -54,81 +54,92 @@ class Membership:
                 )
             else:
                 self._remove(entry, "its target was removed", now)
-        self._forget_if_empty(link)
+        self._forget_if_empty(watched)
 
-    def restore(self, link: WatchedTarget, row: Row, now: float) -> None:
+    def restore(self, watched: WatchedTarget, saved: Member, now: float) -> None:
         """List a worker as it was before the monitor restarted, until its agent is heard or missed."""
-        if self.board.find(row.group, row.name) or row.report.incarnation in link.entries:
+        if self.scheduler.find(saved.report.group, saved.name) or saved.report.incarnation in watched.entries:
             return
-        entry = Entry(row.name, link, row.report, row.seen_at)
+        entry = Entry(saved.name, watched, saved.report, saved.seen_at)
         if entry.ended:
-            if row.since + self._retention(row.group) <= now:
+            if saved.since + self._retention(saved.report.group) <= now:
                 return
-            self._expire_at(entry, row.since + self._retention(row.group))
-        elif row.verdict.state is State.UNREACHABLE:
-            link.outage = Outage(State.UNREACHABLE, row.verdict.reason, row.since)
-        entry.row, entry.restarts, entry.unconfirmed = row, row.restarts, not entry.ended
-        link.entries[row.report.incarnation] = entry
-        link.closed = all(entry.ended for entry in link.entries.values())
-        link.has_answered = (
-            row.report.state is not State.STARTING or row.report.incarnation != link.own_incarnation
+            self._expire_at(entry, saved.since + self._retention(saved.report.group))
+        elif saved.verdict.state is State.UNREACHABLE:
+            watched.outage = Outage(State.UNREACHABLE, saved.verdict.reason, saved.since)
+        entry.restarts, entry.stale = saved.restarts, not entry.ended
+        watched.entries[saved.report.incarnation] = entry
+        watched.closed = all(entry.ended for entry in watched.entries.values())
+        watched.has_answered = (
+            saved.report.state is not State.STARTING or saved.report.incarnation != watched.own_incarnation
         )
-        self.board.add(entry, now)
+        self.scheduler.add(entry, now, saved)
 
     def heard(
-        self, link: WatchedTarget, incarnation: str, revision: int, sample: Sample, *, closing: bool = False
+        self,
+        watched: WatchedTarget,
+        incarnation: str,
+        revision: int,
+        sample: Sample,
+        *,
+        closing: bool = False,
     ) -> bool:
-        """Take a reply. Whether it held more than new counters; if not, it has cost nothing for each worker."""
-        if revision == link.revision and incarnation == link.incarnation and not link.outage and not closing:
-            link.sample = sample
+        """Take a reply, and return whether it held more than new counters. If not, it is not even read."""
+        if (
+            revision == watched.revision
+            and incarnation == watched.incarnation
+            and not watched.outage
+            and not closing
+        ):
+            watched.sample = sample
             return False
         now = sample.at
-        self._release(link)
-        self._regained(link, now)
-        link.incarnation, link.revision, link.sample = incarnation, revision, sample
-        link.outage, link.closed, link.has_answered = None, closing, True
-        first = self._agents.setdefault(incarnation, link)
-        if link.is_twin != (is_twin := first is not link and first.outage is None):
-            link.is_twin, link.advice_is_stale = is_twin, True
+        self._release(watched)
+        self._regained(watched, now)
+        watched.incarnation, watched.revision, watched.sample = incarnation, revision, sample
+        watched.outage, watched.closed, watched.has_answered = None, closing, True
+        first = self._agents.setdefault(incarnation, watched)
+        if watched.is_twin != (is_twin := first is not watched and first.outage is None):
+            watched.is_twin, watched.advice_is_stale = is_twin, True
         if is_twin:
             # One agent under two addresses: list its workers once, and look again at the next reply.
-            link.revision, link.closed, link.sample = -1, True, Sample(now, {})
+            watched.revision, watched.closed, watched.sample = -1, True, Sample(now, {})
         else:
-            self._agents[incarnation] = link
-        reports = link.sample.reports
+            self._agents[incarnation] = watched
+        reports = watched.sample.reports
         for report in sorted(reports.values(), key=lambda report: report.state not in ENDED):
-            self._take(link, report, now)
-        for entry in [entry for known, entry in link.entries.items() if known not in reports]:
+            self._take(watched, report, now)
+        for entry in [entry for known, entry in watched.entries.items() if known not in reports]:
             self._miss(entry, now)
-        self._trim(link, now)
+        self._trim(watched, now)
         return True
 
-    def missed(self, link: WatchedTarget, outage: Outage, now: float) -> bool:
-        """The agent does not answer. Whether that is news."""
-        before = link.outage
-        living = [entry for entry in link.entries.values() if not entry.ended]
+    def missed(self, watched: WatchedTarget, outage: Outage, now: float) -> bool:
+        """Note that the agent does not answer, and return whether that changes anything."""
+        before = watched.outage
+        living = [entry for entry in watched.entries.values() if not entry.ended]
         if before is not None:
             if before.state is State.UNREACHABLE and outage.state is State.SUSPECT:
                 return False
             outage = replace(outage, since=before.since)
-            listed = living or link.closed
-            if outage == before and listed and not any(entry.unconfirmed for entry in living):
+            listed = living or watched.closed
+            if outage == before and listed and not any(entry.stale for entry in living):
                 return False
-        link.outage = outage
+        watched.outage = outage
         for entry in living:
-            entry.unconfirmed, entry.expires_at = False, None
-            self.board.touch(entry)
-        if not living and not link.closed:
-            target = link.target
+            entry.stale, entry.expires_at = False, None
+            self.scheduler.touch(entry)
+        if not living and not watched.closed:
+            target = watched.target
             own = Report(
                 name=target.name,
                 group=target.group or "default",
-                incarnation=link.own_incarnation,
+                incarnation=watched.own_incarnation,
                 state=State.STARTING,
             )
-            self._take(link, own, now)
-        if outage.state is State.UNREACHABLE and link.has_answered and not link.closed:
-            if self.mass_loss.lose(link.target.key, len(self.links), outage.since, now):
+            self._take(watched, own, now)
+        if outage.state is State.UNREACHABLE and watched.has_answered and not watched.closed:
+            if self.mass_loss.lose(watched.key, len(self.targets), outage.since, now):
                 self._tell_of_fleet(State.UNREACHABLE, self.mass_loss.summary, now)
         return True
 
@@ -136,13 +147,13 @@ class Membership:
         for entry in entries:
             entry.held_until = until
             self._timed.add(entry)
-            self.board.touch(entry)
+            self.scheduler.touch(entry)
 
     def drain(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             if not entry.drain and not entry.ended:
                 entry.drain = True
-                self.board.touch(entry)
+                self.scheduler.touch(entry)
 
     def expire(self, now: float) -> None:
         if self.mass_loss.lapse(now):
@@ -153,7 +164,7 @@ class Membership:
             if entry.held_until is not None and entry.held_until <= now:
                 self.hold([entry], None)
             if entry.expires_at is not None and entry.expires_at <= now:
-                if entry.unconfirmed and entry.link.watched:
+                if entry.stale and entry.watched.wanted:
                     self._update(
                         entry, replace(entry.report, state=State.CRASHED, reason=_LOST, state_age=0), now
                     )
@@ -162,8 +173,8 @@ class Membership:
             elif entry.expires_at is None and entry.held_until is None:
                 self._timed.discard(entry)
 
-    def _take(self, link: WatchedTarget, report: Report, now: float) -> None:
-        entry = link.entries.get(report.incarnation)
+    def _take(self, watched: WatchedTarget, report: Report, now: float) -> None:
+        entry = watched.entries.get(report.incarnation)
         if entry is not None:
             if (entry.group, entry.report.name) == (report.group, report.name):
                 self._update(entry, report, now)
@@ -171,29 +182,29 @@ class Membership:
             self._remove(entry, f"now listed as {report.name} in {report.group}", now)
         if report.state in ENDED and report.state_age >= self._retention(report.group):
             return
-        if (name := name_for(self.board, link, report, now)) is None:
+        if (name := name_for(self.scheduler, watched, report, now)) is None:
             return
-        if holder := self.board.find(report.group, name):
-            self._hand_over(holder, link, report, now)
+        if holder := self.scheduler.find(report.group, name):
+            self._hand_over(holder, watched, report, now)
         else:
-            self._add(name, link, report, now)
+            self._add(name, watched, report, now)
 
-    def _add(self, name: str, link: WatchedTarget, report: Report, now: float) -> None:
-        if len(self.board.rows) >= limits.WORKERS_PER_MONITOR:
+    def _add(self, name: str, watched: WatchedTarget, report: Report, now: float) -> None:
+        if len(self.verdicts.members) >= limits.WORKERS_PER_MONITOR:
             self.refused += 1
             return
-        entry = link.entries[report.incarnation] = Entry(name, link, report, now)
-        self.board.add(entry, now)
+        entry = watched.entries[report.incarnation] = Entry(name, watched, report, now)
+        self.scheduler.add(entry, now)
         self._update(entry, report, now)
 
-    def _hand_over(self, entry: Entry, link: WatchedTarget, report: Report, now: float) -> None:
-        former = entry.link
+    def _hand_over(self, entry: Entry, watched: WatchedTarget, report: Report, now: float) -> None:
+        former = entry.watched
         del former.entries[entry.report.incarnation]
         if report.incarnation != entry.report.incarnation:
             entry.restarts += max(1, report.restarts - entry.report.restarts)
             entry.drain = False
-        entry.link, entry.report = link, report
-        link.entries[report.incarnation] = entry
+        entry.watched, entry.report = watched, report
+        watched.entries[report.incarnation] = entry
         self._forget_if_empty(former)
         self._update(entry, report, now)
 
@@ -201,7 +212,7 @@ class Membership:
         before, shown = entry.report, entry.shown
         entry.report, entry.seen_at = report, now
         entry.restarts = max(entry.restarts, report.restarts)
-        entry.listed_by = entry.link.incarnation
+        entry.listed_by = entry.watched.incarnation
         if Flag.HELD in before.flags and Flag.HELD not in report.flags:
             entry.held_until = None  # Released at the agent.
         if report.drains_group and not entry.drain:
@@ -210,39 +221,39 @@ class Membership:
             self._expire_at(entry, now - report.state_age + self._retention(entry.group))
         else:
             entry.expires_at = None
-        if (
-            entry.unconfirmed
-            or not shown
-            or shown.state in OUT_OF_TOUCH
-            or before.essence() != report.essence()
-        ):
-            entry.unconfirmed = False
-            self.board.touch(entry)
+        if entry.stale or not shown or shown.state in OUT_OF_TOUCH or before.essence() != report.essence():
+            entry.stale = False
+            self.scheduler.touch(entry)
 
     def _spread_drain(self, source: Entry, now: float) -> None:
-        """A report keeps its mark long after the order, which must not reach those who came later."""
+        """Tell the peers of a worker that was told to stop to do the same.
+
+        Its report says `drains_group` long after the order, so workers that began since are left out.
+        """
         since_order = source.report.state_age
         if not source.ended or since_order < _DRAIN_SPREADS_FOR:
-            peers = self.board.crews[source.group].entries.values()
+            peers = self.scheduler.groups[source.group].entries.values()
             self.drain(peer for peer in peers if now - peer.seen_at + peer.report.age >= since_order - 1)
         source.drain = True
 
     def _miss(self, entry: Entry, now: float) -> None:
         """Its agent answers, but no longer speaks of it."""
-        if entry.ended or (entry.unconfirmed and entry.expires_at is not None):
+        if entry.ended or (entry.stale and entry.expires_at is not None):
             return
-        restarted = entry.listed_by != entry.link.incarnation
-        if restarted and entry.row and entry.report.incarnation != entry.link.own_incarnation:
-            entry.unconfirmed = True
+        restarted = entry.listed_by != entry.watched.incarnation
+        if restarted and entry.published and entry.report.incarnation != entry.watched.own_incarnation:
+            entry.stale = True
             self._expire_at(entry, now + _TIME_TO_FIND)
         else:
             self._remove(entry, "its agent answers, and does not list it", now)
 
-    def _trim(self, link: WatchedTarget, now: float) -> None:
+    def _trim(self, watched: WatchedTarget, now: float) -> None:
         """An agent that keeps inventing workers fills only its own share."""
-        extra = len(link.entries) - 2 * limits.WORKERS_PER_AGENT
+        extra = len(watched.entries) - 2 * limits.WORKERS_PER_AGENT
         if extra > 0:
-            unlisted = [entry for known, entry in link.entries.items() if known not in link.sample.reports]
+            unlisted = [
+                entry for known, entry in watched.entries.items() if known not in watched.sample.reports
+            ]
             for entry in unlisted[:extra]:
                 self._remove(entry, "its agent has too many workers to keep it", now)
 
@@ -251,28 +262,25 @@ class Membership:
         self._timed.add(entry)
 
     def _remove(self, entry: Entry, reason: str, now: float) -> None:
-        del entry.link.entries[entry.report.incarnation]
+        del entry.watched.entries[entry.report.incarnation]
         self._timed.discard(entry)
-        self.board.remove(entry, reason, now)
-        self._forget_if_empty(entry.link)
+        self.scheduler.remove(entry, reason, now)
+        self._forget_if_empty(entry.watched)
 
-    def _forget_if_empty(self, link: WatchedTarget) -> None:
-        if not link.watched and not link.entries:
-            self.links.pop(link.target.key, None)
+    def _forget_if_empty(self, watched: WatchedTarget) -> None:
+        if not watched.wanted and not watched.entries:
+            self.targets.pop(watched.key, None)
 
-    def _release(self, link: WatchedTarget) -> None:
-        if self._agents.get(link.incarnation) is link:
-            del self._agents[link.incarnation]
+    def _release(self, watched: WatchedTarget) -> None:
+        if self._agents.get(watched.incarnation) is watched:
+            del self._agents[watched.incarnation]
 
-    def _regained(self, link: WatchedTarget, now: float) -> None:
-        if self.mass_loss.regain(link.target.key):
+    def _regained(self, watched: WatchedTarget, now: float) -> None:
+        if self.mass_loss.regain(watched.key):
             self._tell_of_fleet(
                 State.HEALTHY, "the agents that were lost at once are back, or were removed", now
             )
 
     def _tell_of_fleet(self, state: State, reason: str, now: float) -> None:
         previous = State.UNREACHABLE if state is State.HEALTHY else State.HEALTHY
-        time = now + self.board.epoch
-        self.board.events.append(
-            Event(time=time, kind=Kind.FLEET, previous=previous, state=state, reason=reason)
-        )
+        self.verdicts.tell(now, Kind.FLEET, "", "", previous, state, reason)

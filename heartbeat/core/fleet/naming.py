@@ -1,28 +1,31 @@
 """Which name a newly reported incarnation gets: its own, that of the one it succeeds, or its own with a suffix."""
 
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
-from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED
 
 _SKEW = 1.0  # Between ages that came from different agents.
 
 
-def name_for(board: Board, link: WatchedTarget, report: Report, now: float) -> str | None:
-    """Whoever is listed under that name gives it up. None: the report is of one that has been succeeded."""
-    names = [report.name, f"{report.name}@{link.target.name}", f"{report.name}@{report.incarnation}"]
-    if board.find(report.group, names[1]):  # A suffix, once given, outlasts a restart.
+def name_for(scheduler: Scheduler, watched: WatchedTarget, report: Report, now: float) -> str | None:
+    """The name to list the report under. If a worker is listed under it already, the report is its successor.
+
+    None means that the report is of an old incarnation, whose name has passed to a later one.
+    """
+    names = [report.name, f"{report.name}@{watched.target.name}", f"{report.name}@{report.incarnation}"]
+    if scheduler.find(report.group, names[1]):  # A suffix, once given, outlasts a restart.
         del names[0]
     for name in names:
-        holder = board.find(report.group, name)
+        holder = scheduler.find(report.group, name)
         if holder is None:
             return name
         if report.incarnation == holder.report.incarnation:
             # The same process, through another address; or a source that uses one id on every host.
             if _is_out_of_sight(holder):
                 return name
-        elif holder.link is link:
-            if holder.ended or holder.report.incarnation not in link.sample.reports:
+        elif holder.watched is watched:
+            if holder.ended or holder.report.incarnation not in watched.sample.reports:
                 return name if report.state not in ENDED or _began(report, now) > _began_of(holder) else None
             if report.state in ENDED:
                 return None
@@ -33,7 +36,7 @@ def name_for(board: Board, link: WatchedTarget, report: Report, now: float) -> s
 
 
 def _is_out_of_sight(holder: Entry) -> bool:
-    return holder.unconfirmed or holder.link.outage is not None or not holder.link.watched
+    return holder.stale or holder.watched.outage is not None or not holder.watched.wanted
 
 
 def _began(report: Report, seen_at: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import ENDED, Flag, State
+from heartbeat.core.model.states import ENDED, FAILING, Flag, State
 
 
 class Outage(Struct, frozen=True, gc=False):
@@ -22,17 +22,34 @@ class Verdict(Struct, frozen=True, gc=False):
     waiting_for: tuple[str, ...] = ()
     flags: tuple[Flag, ...] = ()
 
+    def allows_action(self, report: Report) -> bool:
+        """Whether the worker may be ended or restarted: `actionable`, for every reader and every action.
+
+        Its agent must be sure of the failure, and the wider view must agree. So a rank that its agent calls
+        stalled is safe while it is found to wait for a peer, and so is a worker that is held or out of touch.
+        """
+        agrees = self.state in FAILING and self.state is report.state
+        return agrees and report.actionable and Flag.HELD not in self.flags
+
+
+NOT_JUDGED = Verdict(State.HEALTHY)
+
 
 class Member(Struct, frozen=True, kw_only=True, gc=False):
-    """One worker of a group, as the monitor knows it."""
+    """One worker of a group at one moment. The diagnosis reads these, and they are what is published."""
 
     name: str  # Unique in the group.
+    agent: str = ""  # The key of the target that reports it.
     host: str
     report: Report
     seen_at: float  # When the report came, on the monitor's clock.
     outage: Outage | None = None
     held: bool = False
-    shown: State | None = None  # The state last published for this incarnation.
+    restarts: int = 0
+    verdict: Verdict = NOT_JUDGED  # The one last published for this incarnation.
+    # These two are set when it is published.
+    since: float = 0.0
+    straggler_factor: float | None = None
 
     def alone(self) -> Verdict:
         """The verdict that needs no look at the peers."""

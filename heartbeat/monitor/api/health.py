@@ -19,7 +19,7 @@ _UNKNOWN = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
 
 class HealthService:
     def __init__(self, monitor: Monitor) -> None:
-        self._board = monitor.board
+        self._scheduler = monitor.scheduler
         self._changed = asyncio.Event()
         self._watchers = 0
         self._closing = False
@@ -57,17 +57,22 @@ class HealthService:
         changed.set()
 
     def _answer(self, service: str) -> HealthCheckResponse:
-        board = self._board
+        scheduler = self._scheduler
         if service == "":
             serving = not self._closing
         elif service == "workers":
-            serving = not any(row.verdict.state in FAILING for row in board.troubled.values())
+            serving = not any(
+                member.verdict.state in FAILING for member in scheduler.verdicts.troubled.values()
+            )
         else:
             group, _, name = service.partition("/")
-            found = [board.find(group, name), *(crew.entries.get(service) for crew in board.crews.values())]
-            entries = [entry for entry in found if entry and entry.row]
+            found = [
+                scheduler.find(group, name),
+                *(each.entries.get(service) for each in scheduler.groups.values()),
+            ]
+            entries = [entry for entry in found if entry and entry.published]
             if not entries:
                 return _UNKNOWN
             entries = [entry for entry in entries if not entry.ended] or entries
-            serving = all(entry.row and entry.row.verdict.state in UP for entry in entries)
+            serving = all(entry.published and entry.published.verdict.state in UP for entry in entries)
         return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

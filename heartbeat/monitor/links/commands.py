@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from heartbeat.core.errors import HeartbeatError, NotFoundError, UsageError
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
-from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.text import fold, quote
 from heartbeat.rpc.control import AgentControl
@@ -19,18 +19,18 @@ MOST_STACKS = 1024
 _AT_ONCE = 64
 
 
-def find(board: Board, group: str, names: Sequence[str]) -> list[Entry]:
+def find(scheduler: Scheduler, group: str, names: Sequence[str]) -> list[Entry]:
     """The named workers, or with no names the whole group."""
-    if group and group not in board.crews:
+    if group and group not in scheduler.groups:
         raise NotFoundError(f"there is no group {quote(group)}; see 'heartbeat status'")
     if not names:
         if not group:
             raise UsageError("name a worker or a group")
-        return list(board.crews[group].entries.values())
+        return list(scheduler.groups[group].entries.values())
     entries = []
     for name in dict.fromkeys(names):
-        crews = [board.crews[group]] if group else board.crews.values()
-        found = [crew.entries[name] for crew in crews if name in crew.entries]
+        places = [scheduler.groups[group]] if group else scheduler.groups.values()
+        found = [each.entries[name] for each in places if name in each.entries]
         # An earlier job's rank-0 is still listed, but nobody means it.
         found = [entry for entry in found if not entry.ended] or found
         if not found:
@@ -49,19 +49,19 @@ async def fan_out(
     """One call for each agent and group, with its result or its error."""
     batches: dict[tuple[WatchedTarget, str], list[Entry]] = {}
     for entry in entries:
-        batches.setdefault((entry.link, entry.group), []).append(entry)
+        batches.setdefault((entry.watched, entry.group), []).append(entry)
     room = asyncio.Semaphore(_AT_ONCE)
 
     async def send(
-        link: WatchedTarget, group: str, batch: list[Entry]
+        watched: WatchedTarget, group: str, batch: list[Entry]
     ) -> tuple[list[Entry], T | HeartbeatError]:
         async with room:
             try:
-                return batch, await order(reach(link), group, [entry.report.name for entry in batch])
+                return batch, await order(reach(watched), group, [entry.report.name for entry in batch])
             except HeartbeatError as error:
                 return batch, error
 
-    return await asyncio.gather(*(send(link, group, batch) for (link, group), batch in batches.items()))
+    return await asyncio.gather(*(send(watched, group, batch) for (watched, group), batch in batches.items()))
 
 
 async def take_stacks(

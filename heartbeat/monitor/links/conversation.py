@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from heartbeat.core import limits
+from heartbeat.core.fleet.advice import advice_for
 from heartbeat.core.fleet.entries import Sample, WatchedTarget
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import State
@@ -118,7 +119,7 @@ class Conversation:
     def _compose(self) -> pb.PingRequest:
         """Every ping carries the lease, so an agent that restarts is armed again by the next one."""
         tuning, ping = self.tuning, pb.PingRequest(coordinator=self._context.coordinator)
-        advice = self._context.membership.board.advice(self._watched)
+        advice = advice_for(self._watched, self._context.membership.scheduler.groups)
         if not self._authorized:
             return ping
         if not self.leaving and not self._watched.is_twin:

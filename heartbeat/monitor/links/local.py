@@ -7,7 +7,6 @@ from typing import NamedTuple
 from heartbeat.core.fleet.entries import Sample, WatchedTarget
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import FAILING, Flag
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.monitor.incidents.tracker import Incidents
 
@@ -21,32 +20,31 @@ class Standing(NamedTuple):
 
 class LocalAgent:
     def __init__(
-        self, link: WatchedTarget, membership: Membership, settle: Callable[[], None], incidents: Incidents
+        self, watched: WatchedTarget, membership: Membership, settle: Callable[[], None], incidents: Incidents
     ) -> None:
-        self._link, self._membership, self._settle = link, membership, settle
+        self._watched, self._membership, self._settle = watched, membership, settle
         self._incidents = incidents
 
     def report(self, reports: Sequence[Report], revision: int) -> None:
         sample = Sample(time.monotonic(), {report.incarnation: report for report in reports})
-        if self._membership.heard(self._link, "local", revision, sample):
+        if self._membership.heard(self._watched, "local", revision, sample):
             self._settle()
 
     def advise(self, coordinator: str, groups: Sequence[GroupAdvice], valid_seconds: float) -> None:
-        board, entries = self._membership.board, self._link.entries
-        if not board.advisers.take(coordinator, groups, time.monotonic() + valid_seconds):
+        scheduler, entries = self._membership.scheduler, self._watched.entries
+        if not scheduler.advisers.take(coordinator, groups, time.monotonic() + valid_seconds):
             return
         for advice in groups:
             self._membership.drain(entries[known] for known in advice.draining if known in entries)
         for entry in entries.values():
-            board.touch(entry)
+            scheduler.touch(entry)
         self._settle()
 
     def standing(self, incarnation: str) -> Standing:
-        entry = self._link.entries.get(incarnation)
+        entry = self._watched.entries.get(incarnation)
         if entry is None or (verdict := entry.shown) is None:
             return Standing(False, False)
-        sure = verdict.state in FAILING and verdict.state is entry.report.state and entry.report.actionable
-        return Standing(sure and Flag.HELD not in verdict.flags, entry.drain)
+        return Standing(verdict.allows_action(entry.report), entry.drain)
 
     async def evidence_saved(self, group: str) -> None:
         await self._incidents.saved(group)

@@ -1,20 +1,21 @@
-"""The membership and the board, on simulated time."""
+"""The membership and the published verdicts, on simulated time."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from heartbeat.core import limits
+from heartbeat.core.fleet.advice import advice_for
 from heartbeat.core.fleet.entries import Sample
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.fleet.verdicts import Board
+from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.observation import Position
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import Flag, State, may_move
+from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.target import Target
 from heartbeat.core.model.verdict import Outage
 from heartbeat.core.model.view import Kind
+from tests.core.moves import may_move
 
 RETENTION = 100
 
@@ -42,38 +43,39 @@ def rank(number, state="healthy", marks=10, world=4, quiet=12.0):
 
 
 class World:
-    def __init__(self, whole_fleet=True):
-        self.board = Board(whole_fleet=whole_fleet)
-        self.membership = Membership(self.board, lambda group: RETENTION)
+    def __init__(self, whole_fleet=True, **options):
+        self.scheduler = Scheduler(whole_fleet=whole_fleet, **options)
+        self.verdicts = self.scheduler.verdicts
+        self.membership = Membership(self.scheduler, lambda group: RETENTION)
         self.now = 1000.0
         self.revision = 0
 
-    def link(self, agent):
-        return self.membership.links.get(agent) or self.membership.watch(Target(agent, agent))
+    def watched(self, agent):
+        return self.membership.targets.get(agent) or self.membership.watch(Target(agent, agent))
 
     def hear(self, agent, *reports, boot=1, closing=False):
         self.revision += 1
         self.now += 0.001
         sample = Sample(self.now, {each.incarnation: each for each in reports})
-        self.membership.heard(self.link(agent), f"{agent}/{boot}", self.revision, sample, closing=closing)
-        self.board.settle(self.now)
+        self.membership.heard(self.watched(agent), f"{agent}/{boot}", self.revision, sample, closing=closing)
+        self.scheduler.settle(self.now)
 
     def miss(self, agent, state="unreachable"):
-        self.membership.missed(self.link(agent), Outage(State(state), "refused", self.now), self.now)
-        self.board.settle(self.now)
+        self.membership.missed(self.watched(agent), Outage(State(state), "refused", self.now), self.now)
+        self.scheduler.settle(self.now)
 
     def wait(self, seconds):
         self.now += seconds
         self.membership.expire(self.now)
-        self.board.settle(self.now)
-        for crew in self.board.due(self.now):
-            self.board.diagnose(crew, self.now)
+        self.scheduler.settle(self.now)
+        for group in self.scheduler.due(self.now):
+            self.scheduler.diagnose(group, self.now)
 
     def states(self):
-        return {name: row.verdict.state for (_, name), row in self.board.rows.items()}
+        return {name: member.verdict.state for (_, name), member in self.verdicts.members.items()}
 
     def events(self, kind):
-        return [event for event in self.board.events if event.kind is kind]
+        return [event for event in self.verdicts.events if event.kind is kind]
 
 
 @pytest.fixture
@@ -84,9 +86,9 @@ def world():
 def test_a_reply_with_only_new_counters_is_not_read(world):
     world.hear("a:1", report())
     unread = Sample(world.now + 1, None, lambda _: pytest.fail("the reply was read"))
-    assert not world.membership.heard(world.link("a:1"), "a:1/1", world.revision, unread)
+    assert not world.membership.heard(world.watched("a:1"), "a:1/1", world.revision, unread)
     world.wait(1)
-    assert world.link("a:1").sample is unread
+    assert world.watched("a:1").sample is unread
 
 
 def test_a_target_that_never_answered_is_listed_under_its_address_until_it_does(world):
@@ -103,7 +105,7 @@ def test_the_summary_of_a_crash_outlasts_the_sidecar(world):
     world.hear("a:1", report(state="crashed", reason="exit code 3"), closing=True)
     world.miss("a:1")
     world.wait(5)
-    assert world.board.groups["default"].summary.endswith("crashed (exit code 3)")
+    assert world.verdicts.groups["default"].summary.endswith("crashed (exit code 3)")
 
 
 def test_a_job_that_ended_does_not_turn_unreachable(world):
@@ -111,10 +113,12 @@ def test_a_job_that_ended_does_not_turn_unreachable(world):
     world.miss("a:1")
     assert world.states() == {"good": "finished", "bad": "crashed"}
     world.wait(RETENTION)
-    world.membership.missed(world.link("a:1"), Outage(State.UNREACHABLE, "timed out", world.now), world.now)
+    world.membership.missed(
+        world.watched("a:1"), Outage(State.UNREACHABLE, "timed out", world.now), world.now
+    )
     world.wait(1)
     assert world.states() == {}
-    assert world.board.groups == {}
+    assert world.verdicts.groups == {}
 
 
 def test_an_ending_that_the_agent_still_reports_goes_after_the_retention(world):
@@ -131,8 +135,8 @@ def test_a_name_that_comes_back_counts_one_restart_wherever_it_does(world):
     world.hear("a:1", old)
     world.hear("b:1", report(incarnation="w.3"))
     world.hear("a:1", old, report("other"))
-    row = world.board.rows["default", "w"]
-    assert (row.restarts, row.link.target.name, row.verdict.state) == (2, "b:1", "healthy")
+    member = world.verdicts.members["default", "w"]
+    assert (member.restarts, member.agent, member.verdict.state) == (2, "b:1", "healthy")
 
 
 def test_the_later_of_two_live_namesakes_keeps_its_suffix(world):
@@ -142,20 +146,20 @@ def test_the_later_of_two_live_namesakes_keeps_its_suffix(world):
     world.hear("b:1", report(incarnation="b.2"))
     world.hear("b:1", report(incarnation="b.2", state="idle"))
     assert world.states() == {"w": "finished", "w@b:1": "idle"}
-    assert world.board.rows["default", "w@b:1"].restarts == 1
+    assert world.verdicts.members["default", "w@b:1"].restarts == 1
 
 
 def test_one_agent_under_two_addresses_is_listed_once(world):
     for address in ("a:1", "alias:1"):
-        world.membership.heard(world.link(address), "same", 1, Sample(world.now, {"w.1": report()}))
+        world.membership.heard(world.watched(address), "same", 1, Sample(world.now, {"w.1": report()}))
     world.wait(1)
     assert world.states() == {"w": "healthy"}
-    assert world.link("alias:1").is_twin
+    assert world.watched("alias:1").is_twin
     world.miss("a:1")
-    world.membership.heard(world.link("alias:1"), "same", 1, Sample(world.now, {"w.1": report()}))
+    world.membership.heard(world.watched("alias:1"), "same", 1, Sample(world.now, {"w.1": report()}))
     world.wait(1)
     assert world.states() == {"w": "healthy"}
-    assert world.board.rows["default", "w"].restarts == 0
+    assert world.verdicts.members["default", "w"].restarts == 0
 
 
 def test_a_restarted_agent_gets_time_to_find_its_workers(world):
@@ -168,7 +172,7 @@ def test_a_restarted_agent_gets_time_to_find_its_workers(world):
     world.hear("a:1", report("found"), boot=2)
     world.wait(16)
     assert world.states() == {"found": "healthy", "lost": "crashed"}
-    assert world.board.rows["default", "found"].restarts == 0
+    assert world.verdicts.members["default", "found"].restarts == 0
 
 
 def test_a_group_does_not_recover_just_because_another_agent_took_the_port(world):
@@ -184,20 +188,20 @@ def test_scaling_down_is_not_failing(world):
     world.hear("a:1", report("well"), report("done", "finished"), report("stuck", "stalled"))
     world.miss("never:1")
     for agent in ("a:1", "never:1"):
-        world.membership.unwatch(world.link(agent), world.now)
+        world.membership.unwatch(world.watched(agent), world.now)
     world.wait(RETENTION - 1)
     assert world.states() == {"stuck": "stalled"}
     world.wait(2)
-    assert (world.states(), world.membership.links) == ({}, {})
+    assert (world.states(), world.membership.targets) == ({}, {})
     assert world.events(Kind.GROUP)[-1].state is None
 
 
 def test_a_hold_suspends_the_verdict_and_expires(world):
     world.hear("a:1", report(state="frozen"))
-    world.membership.hold([world.board.find("default", "w")], world.now + 60)
+    world.membership.hold([world.scheduler.find("default", "w")], world.now + 60)
     world.wait(59)
     assert world.states() == {"w": "healthy"}
-    assert world.board.rows["default", "w"].verdict.flags == (Flag.HELD,)
+    assert world.verdicts.members["default", "w"].verdict.flags == (Flag.HELD,)
     world.wait(2)
     assert world.states() == {"w": "frozen"}
 
@@ -229,10 +233,10 @@ def test_a_crash_in_a_large_group_does_not_wait_for_its_diagnosis(world):
     world.wait(1)
     world.hear("a:1", rank(0, "crashed", world=200), *ranks[1:])
     assert world.states()["rank-0"] == "crashed"
-    assert world.board.groups["job"].counts[State.CRASHED] == 1
+    assert world.verdicts.groups["job"].counts[State.CRASHED] == 1
     world.wait(1)
     world.wait(1)
-    assert world.board.groups["job"].culprits == ("rank-0",)
+    assert world.verdicts.groups["job"].culprits == ("rank-0",)
 
 
 def test_nor_does_the_return_of_its_agent(world):
@@ -252,7 +256,7 @@ def test_an_agent_that_invents_workers_fills_only_its_share(world, monkeypatch):
 
 def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
     sidecar = World(whole_fleet=False)
-    sidecar.board.advisers.take("monitor", [], sidecar.now + 6)
+    sidecar.scheduler.advisers.take("monitor", [], sidecar.now + 6)
     sidecar.hear("b:1", rank(2), rank(3))
     victims = rank(2, "stalled", 11), rank(3, "stalled", 11)
     sidecar.hear("b:1", *victims)
@@ -264,39 +268,43 @@ def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
     world.hear("a:1", rank(0, "stalled", 11), rank(1, "stalled", 9, quiet=12.5))
     world.hear("b:1", *victims)
     world.wait(2)
-    assert world.board.groups["job"].culprits == ("rank-1",)
+    assert world.verdicts.groups["job"].culprits == ("rank-1",)
 
-    sidecar.board.advisers.take("monitor", world.board.advice(world.link("b:1")), sidecar.now + 6)
-    sidecar.board.reconsider(sidecar.board.crews.values())
+    sidecar.scheduler.advisers.take(
+        "monitor", advice_for(world.watched("b:1"), world.scheduler.groups), sidecar.now + 6
+    )
+    sidecar.scheduler.reconsider(sidecar.scheduler.groups.values())
     sidecar.wait(0.1)
     assert set(sidecar.states().values()) == {"waiting"}
-    assert sidecar.board.groups["job"].summary == world.board.groups["job"].summary
+    assert sidecar.verdicts.groups["job"].summary == world.verdicts.groups["job"].summary
 
-    assert sidecar.board.advisers.expire(sidecar.now + 6)
+    assert sidecar.scheduler.advisers.expire(sidecar.now + 6)
     sidecar.wait(6)
     assert set(sidecar.states().values()) == {"stalled"}
-    assert sidecar.board.groups["job"].culprits == ()
+    assert sidecar.verdicts.groups["job"].culprits == ()
 
 
 def restarted(world):
     """A new monitor with the old one's membership."""
     fresh = World()
     fresh.now = world.now + 5
-    for row in world.board.rows.values():
-        link = fresh.link(row.link.target.key)
-        fresh.membership.restore(link, replace(row, link=link), fresh.now)
+    for member in world.verdicts.members.values():
+        watched = fresh.watched(member.agent)
+        fresh.membership.restore(watched, member, fresh.now)
     fresh.wait(0.1)
     return fresh
 
 
 def test_a_drain_spreads_to_those_who_were_there_and_only_while_it_is_news(world):
     def draining(world):
-        return {name for name, entry in world.board.crews["default"].entries.items() if entry.drain}
+        return {name for name, entry in world.scheduler.groups["default"].entries.items() if entry.drain}
 
     world.hear("b:1", report("peer", age=50), report("late", age=1))
     world.hear("a:1", report("told", "draining", drains_group=True, state_age=5, age=50))
     assert draining(world) == {"told", "peer"}
-    assert [advice.draining for advice in world.board.advice(world.link("b:1"))] == [("peer.1",)]
+    assert [advice.draining for advice in advice_for(world.watched("b:1"), world.scheduler.groups)] == [
+        ("peer.1",)
+    ]
 
     for monitor in restarted(world), World():
         monitor.hear("b:1", report("late", age=100))
@@ -315,7 +323,7 @@ def test_a_fleet_event_outlasts_a_restart_of_the_monitor_but_not_an_hour(world):
     for agent in agents[:5]:
         world.miss(agent)
     assert world.membership.mass_loss.summary.startswith("5 of 6")
-    world.membership.hold([world.board.find("default", "n0:1")], world.now + 60)
+    world.membership.hold([world.scheduler.find("default", "n0:1")], world.now + 60)
     world.wait(1)
     assert world.states()["n0:1"] == "healthy"
     world.wait(3600)
@@ -329,19 +337,19 @@ def test_a_namesake_on_another_agent_hides_no_crash(world, order):
     for agent, said in news[::order]:
         world.hear(agent, said)
     assert sorted(world.states().values()) == ["crashed", "healthy"]
-    assert not any(row.restarts for row in world.board.rows.values())
+    assert not any(member.restarts for member in world.verdicts.members.values())
 
 
 def test_a_hold_that_is_released_at_the_agent_ends_here_too(world):
     world.hear("a:1", report(state="frozen", flags=(Flag.HELD,)))
-    world.membership.hold([world.board.find("default", "w")], world.now + 3600)
+    world.membership.hold([world.scheduler.find("default", "w")], world.now + 3600)
     world.hear("a:1", report(state="frozen"))
     assert world.states() == {"w": "frozen"}
 
 
 def test_a_removed_target_keeps_no_worker_that_was_only_held(world):
     world.hear("a:1", report(state="stalled", flags=(Flag.HELD,)))
-    world.membership.unwatch(world.link("a:1"), world.now)
+    world.membership.unwatch(world.watched("a:1"), world.now)
     assert world.states() == {}
 
 
@@ -362,7 +370,7 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
     world, hosts, boots, shown = World(), {}, {}, {}
     for serial, (what, *details) in enumerate(steps):
         agent = details[0]
-        if what in ("state", "miss") and not world.link(agent).watched:
+        if what in ("state", "miss") and not world.watched(agent).wanted:
             world.membership.watch(Target(agent, agent))
         if what == "state":
             own, name = hosts.setdefault(agent, {}), f"w{details[1]}"
@@ -377,13 +385,42 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
         elif what == "miss":
             world.miss(*details)
         elif what == "drop":
-            world.membership.unwatch(world.link(agent), world.now)
+            world.membership.unwatch(world.watched(agent), world.now)
         world.wait(details[0] if what == "wait" else 0.01)
 
-        rows = world.board.rows
-        now = {(key, row.report.incarnation): row.verdict.state for key, row in rows.items()}
+        members = world.verdicts.members
+        now = {(key, member.report.incarnation): member.verdict.state for key, member in members.items()}
         assert all(may_move(shown[key], state) for key, state in now.items() if key in shown)
         assert lockstep or State.WAITING not in now.values()
-        assert sum(sum(group.counts.values()) for group in world.board.groups.values()) == len(rows)
-        assert sum(len(link.entries) for link in world.membership.links.values()) == len(rows)
+        assert sum(sum(group.counts.values()) for group in world.verdicts.groups.values()) == len(members)
+        assert sum(len(watched.entries) for watched in world.membership.targets.values()) == len(members)
         shown = now
+
+
+def test_a_fault_in_one_diagnosis_costs_no_group_its_verdict(monkeypatch):
+    faults = []
+    world = World(on_fault=lambda group, error: faults.append(group))
+    groups = "before", "faulty", "after"
+    world.hear("a:1", *(report(group, group=group) for group in groups))
+    monkeypatch.setattr(world.scheduler.groups["faulty"].diagnoser, "diagnose", lambda *_, **__: 1 / 0)
+    world.hear("a:1", *(report(group, "crashed", group=group) for group in groups))
+    shown = world.verdicts.groups
+    assert set(world.states().values()) == {group.state for group in shown.values()} == {"crashed"}
+    assert [shown[group].culprits for group in groups] == [("before",), (), ("after",)]
+    assert "a fault in Heartbeat's diagnosis (ZeroDivisionError)" in shown["faulty"].summary
+    assert faults == ["faulty"]
+    monkeypatch.undo()
+    world.wait(1)
+    assert shown["faulty"].culprits == ("faulty",)
+
+
+def test_a_fault_in_the_diagnosis_does_not_turn_a_waiting_rank_into_a_failing_one(monkeypatch):
+    world = World(on_fault=lambda group, error: None)
+    world.hear("a:1", *(rank(number, "stalled", 9 if number == 1 else 11) for number in range(4)))
+    world.wait(2)
+    before = world.states()
+    assert list(before.values()) == ["waiting", "stalled", "waiting", "waiting"]
+    monkeypatch.setattr(world.scheduler.groups["job"].diagnoser, "diagnose", lambda *_, **__: 1 / 0)
+    world.wait(2)
+    assert world.states() == before
+    assert world.verdicts.groups["job"].summary.startswith("1 stalled, 3 waiting; a fault")
