@@ -18,6 +18,7 @@ from heartbeat.system import logs
 from heartbeat.system.garbage import collect_on_growth
 from heartbeat.system.logs import log
 from heartbeat.system.loop import LoopThread
+from heartbeat.system.tasks import keep_running
 
 _DAEMON_KEYS = [field.name for field in dataclasses.fields(DaemonOptions)]
 AT_START_ONLY = [key for key in _DAEMON_KEYS if key not in ("retention", "log_format")]
@@ -42,7 +43,6 @@ class FleetMonitor:
     def run(self) -> None:
         loop = LoopThread("heartbeat-watchdog")
         try:
-            loop.submit(collect_on_growth())
             loop.run(self._start())
             while self._next_signal() == signal.SIGHUP:
                 self._reload(loop)
@@ -98,6 +98,7 @@ class FleetMonitor:
         log.info("reloaded %s", self._path)
 
     async def _start(self) -> None:
+        keep_running(collect_on_growth, "garbage collection")
         self._daemon.monitor.configure(*self._config.tunings())
         await self._daemon.start()
         await self._apply(self._config)

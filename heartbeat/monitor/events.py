@@ -19,6 +19,7 @@ from heartbeat.core.model.view import Event, Selection
 from heartbeat.monitor.history import History, reads
 from heartbeat.system.logs import Repeats
 from heartbeat.system.loop import paced
+from heartbeat.system.tasks import keep_running
 
 IN_MEMORY = 20_000
 
@@ -53,7 +54,7 @@ class EventLog:
         self._repeats = Repeats()
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._run())
+        self._task = keep_running(self._run, "the publishing of events")
 
     async def stop(self) -> None:
         """Publish what is waiting. Subscriptions end once they have caught up."""
@@ -154,7 +155,11 @@ class EventLog:
                 self._appended.clear()
                 continue
             events = [self._waiting.popleft() for _ in range(min(_COMMIT, len(self._waiting)))]
-            self._publish(events, stored=await self._history.keep(events))
+            stored = False
+            try:
+                stored = await self._history.keep(events)
+            finally:
+                self._publish(events, stored=stored)
             if self._waiting:
                 await asyncio.sleep(0.001)
 

@@ -8,6 +8,7 @@ from heartbeat.agent.stacks.py_spy import StackTaker
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import STUCK, State
 from heartbeat.core.progress.table import LocalWorker, WorkerTable
+from heartbeat.system.tasks import spawn
 
 
 class StackCaptures:
@@ -58,7 +59,7 @@ class StackCaptures:
                 self._wake()
             return stacks
 
-        self._captures[incarnation] = state, asyncio.create_task(capture())
+        self._captures[incarnation] = state, spawn(capture(), "a capture of stacks")
 
     async def _take(self, entry: LocalWorker) -> Stacks:
         group, name = entry.key

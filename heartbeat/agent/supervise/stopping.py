@@ -13,6 +13,7 @@ from heartbeat.core.model.states import FAILING
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.table import LocalWorker, StopOrder, WorkerTable
 from heartbeat.core.text import fold
+from heartbeat.system.tasks import spawn
 
 EVIDENCE_WAIT = 20.0
 _LOOK_EVERY = 0.25
@@ -56,9 +57,7 @@ class Stopper:
         if self.command and (follows := self._command_follows(entries)):
             self.command.expect_end(order.deadline + follows - time.monotonic(), exit_code)
             self._table.excuse(order.reason, order.deadline + follows)
-        task = asyncio.create_task(self._see_out(entries, order))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        spawn(self._see_out(entries, order), "the stop of workers", self._tasks)
 
     def stop_all(self, order: StopOrder, exit_code: int | None = None) -> None:
         if self.command is None:
@@ -82,7 +81,7 @@ class Stopper:
         """Call before any kill. It is bounded, and raises nothing: evidence must not keep a job from ending."""
         groups = {entry.key[0] for entry in entries if entry.report and entry.report.state in FAILING}
         work = [self._evidence.secure(entries), *map(self._monitor.evidence_saved, groups)]
-        await asyncio.wait([asyncio.create_task(part) for part in work], timeout=EVIDENCE_WAIT)
+        await asyncio.wait([spawn(part, "the saving of evidence") for part in work], timeout=EVIDENCE_WAIT)
 
     def _command_follows(self, stopping: Sequence[LocalWorker]) -> float:
         """How soon after the grace the command may end for want of these workers. That is then no failure."""

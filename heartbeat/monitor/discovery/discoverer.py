@@ -14,7 +14,7 @@ from heartbeat.monitor.discovery.spec import SourceSpec
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.system.logs import Repeats, log
 from heartbeat.system.loop import cancel, paced
-from heartbeat.system.tasks import keep_running
+from heartbeat.system.tasks import keep_running, keep_thread
 
 # The monitor drops what a list lacks, so a list waits this long for new sources to give their first answer.
 _FIRST_ANSWER = 2.0
@@ -37,7 +37,7 @@ class _Feed:
         self._loop = asyncio.get_running_loop()
         self._repeats = Repeats()
         self._stopped = threading.Event()
-        threading.Thread(target=self._poll, name="heartbeat-discovery", daemon=True).start()
+        keep_thread(self._poll, "heartbeat-discovery")
 
     def stop(self) -> None:
         self._stopped.set()

@@ -22,6 +22,7 @@ from heartbeat.monitor.history.bookmark import Bookmark
 from heartbeat.monitor.history.disk_thread import DiskThread
 from heartbeat.monitor.history.store import Store
 from heartbeat.system.logs import Repeats, log
+from heartbeat.system.tasks import keep_thread
 
 T = TypeVar("T")
 
@@ -74,10 +75,7 @@ class History:
         self._bookmark = Bookmark(store.path)
         self._bookmarked = self._bookmark.read()
         self._tried = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(store,), name="heartbeat-history", daemon=True
-        )
-        self._thread.start()
+        self._thread = keep_thread(lambda: self._run(store), "heartbeat-history")
         if not self._tried.wait(_OPENING):
             self._report(f"{store.path} is on a disk that does not answer")
         # An unread store may hold any number, but none as high as the clock's microseconds.

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from aiohttp import web
 
 from heartbeat.system.loop import cancel, paced
+from heartbeat.system.tasks import spawn
 
 READERS = 32
 SEND_SECONDS = 60.0
@@ -56,9 +57,7 @@ class Route:
                 headers={"Retry-After": "1"},
             )
         if (task := self._queued.get(key)) is None:
-            task = self._queued[key] = asyncio.create_task(self._make(render, key))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task = self._queued[key] = spawn(self._make(render, key), "an HTTP answer", self._tasks)
         self._readers += 1
         transport = request.transport
         try:

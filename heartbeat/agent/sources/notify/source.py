@@ -16,6 +16,7 @@ from heartbeat.agent.sources.notify.state import Notified, apply
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Activity, Observation, Position
 from heartbeat.system.logs import Repeats
+from heartbeat.system.tasks import keep_thread
 
 DATAGRAM_BYTES = 4096  # As in systemd.
 _DESCRIPTORS = 253  # The most that Linux passes in one message.
@@ -65,10 +66,7 @@ class NotifySource(Source):
         return {"NOTIFY_SOCKET": str(self._path), "WATCHDOG_USEC": str(max(microseconds, 1))}
 
     def start(self, wake: Callable[[], None]) -> None:
-        self._thread = threading.Thread(
-            target=self._listen, args=(wake,), name="heartbeat-notify", daemon=True
-        )
-        self._thread.start()
+        self._thread = keep_thread(lambda: self._listen(wake), "heartbeat-notify")
 
     def poll(self, now: float) -> Sequence[Observation]:
         if (state := self._state) is None:
