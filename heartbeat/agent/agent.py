@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from heartbeat.agent.embedded_monitor import EmbeddedMonitor, Note
 from heartbeat.agent.poller import Poller
+from heartbeat.agent.recorder import Recorder
 from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.stacks.captures import StackCaptures
 from heartbeat.agent.supervise.stopping import Stopper
@@ -55,6 +56,7 @@ class Agent:
         self._evidence = StackCaptures(table, self.wake)
         self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll)
         self._memory = memory
+        self._recorder = Recorder.from_environment(table)
         self._loop = asyncio.get_running_loop()
         self._pauses = Pauses(time.monotonic(), POLL_EVERY)
         self._timer: asyncio.TimerHandle | None = None  # None before the start and after the end.
@@ -146,6 +148,8 @@ class Agent:
 
     def _judge(self, now: float) -> None:
         observations, unseen = self.poller.poll(now)
+        if self._recorder:
+            self._recorder.note(observations, now)
         self.table.update(observations, now, self._pauses, unseen)
         self.poller.forget(self.table.settled)
         if self.table.refused:

@@ -13,6 +13,7 @@ from heartbeat.core import limits
 from heartbeat.core.model.observation import Nonfinite, Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
+from heartbeat.core.model.waits import Channel, Waits
 from heartbeat.core.text import printable
 from heartbeat.rpc.codec import FLAGS, STATES
 from heartbeat.system.logs import Repeats
@@ -21,6 +22,7 @@ from heartbeat.v1 import heartbeat_pb2, report_pb2
 _NAME = limits.NAME_LENGTH + 56  # With room for a suffix.
 _OLDEST = 20 * limits.LONGEST_DURATION
 _LARGEST_WORLD = limits.WORKERS_PER_MONITOR * 10
+_MOST_CHANNELS = 64
 _REPORTED = {number: state for number, state in STATES.items() if state not in {*OUT_OF_TOUCH, State.WAITING}}
 _NOTHING: Mapping[str, Any] = {}
 
@@ -113,6 +115,9 @@ def read_report(message: report_pb2.Report) -> Report:
             at.collectives_per_step,
             at.in_collective,
         ),
+        waits=_waits(m.waits) if has("waits") else None,
+        stack_wait=_common(m.stack_wait[:_NAME]),
+        first_time=m.first_time,
         detour=m.detour,
         detoured=m.detoured,
         idle_share=_span(m.idle_share),
@@ -152,6 +157,18 @@ def _attributes(texts: Mapping[str, str]) -> Mapping[str, str]:
         return _NOTHING
     names = sorted(islice(texts, limits.ATTRIBUTES))
     return {_common(name[:_NAME]): printable(texts[name], limits.REASON_LENGTH) for name in names}
+
+
+def _waits(message: report_pb2.Waits) -> Waits:
+    def channel(c: report_pb2.Channel) -> Channel:
+        name, members, *texts = (
+            _common(t[:_NAME]) for t in (c.name, c.members, c.operation, c.shape, c.location)
+        )
+        return Channel(name, members, c.entered, c.completed, *texts)
+
+    channels = tuple(map(channel, islice(message.channels, _MOST_CHANNELS)))
+    cut = message.cut or len(message.channels) > _MOST_CHANNELS
+    return Waits(channels, _common(message.blocked[:_NAME]), cut, message.exhausted)
 
 
 def _nonfinite(message: report_pb2.Nonfinite) -> Nonfinite:

@@ -108,6 +108,9 @@ class Report(google.protobuf.message.Message):
     DETOURED_FIELD_NUMBER: builtins.int
     IDLE_SHARE_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
+    WAITS_FIELD_NUMBER: builtins.int
+    STACK_WAIT_FIELD_NUMBER: builtins.int
+    FIRST_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     group: builtins.str
     incarnation: builtins.str
@@ -159,6 +162,12 @@ class Report(google.protobuf.message.Message):
     """It has been through such a phase since its last step, so its marks cannot be compared with its peers'."""
     idle_share: builtins.float
     """The share of the recent past in which it was idle."""
+    stack_wait: builtins.str
+    """What its stacks say: the name of a call that waits for peers, "device", "none" for no call known to wait,
+    "moving" if two readings differ, or "pending". Empty if they were not read.
+    """
+    first_time: builtins.bool
+    """It has the start-up timeout only because it is starting, or because nothing is learned of its phase yet."""
     @property
     def flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[heartbeat.v1.state_pb2.Flag.ValueType]: ...
     @property
@@ -172,6 +181,10 @@ class Report(google.protobuf.message.Message):
     @property
     def attributes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Text for people, such as `task` or `checkpoint`. Pass it on as it is, and decide nothing by it."""
+
+    @property
+    def waits(self) -> global___Waits:
+        """Only while it stands still, and once it has ended."""
 
     def __init__(
         self,
@@ -215,9 +228,12 @@ class Report(google.protobuf.message.Message):
         detoured: builtins.bool = ...,
         idle_share: builtins.float = ...,
         attributes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        waits: global___Waits | None = ...,
+        stack_wait: builtins.str = ...,
+        first_time: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "nonfinite", b"nonfinite", "position", b"position", "progress_age", b"progress_age", "rank", b"rank", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "actionable", b"actionable", "age", b"age", "attributes", b"attributes", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "nonfinite", b"nonfinite", "position", b"position", "progress_age", b"progress_age", "rank", b"rank", "step", b"step", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "actionable", b"actionable", "age", b"age", "attributes", b"attributes", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "first_time", b"first_time", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "stack_wait", b"stack_wait", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "waits", b"waits", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age", b"_checkpoint_age"]) -> typing.Literal["checkpoint_age"] | None: ...
     @typing.overload
@@ -269,6 +285,77 @@ class Position(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["beats", b"beats", "collectives", b"collectives", "collectives_per_step", b"collectives_per_step", "in_collective", b"in_collective", "marks", b"marks", "marks_in_step", b"marks_in_step", "marks_per_step", b"marks_per_step"]) -> None: ...
 
 global___Position = Position
+
+@typing.final
+class Waits(google.protobuf.message.Message):
+    """What a rank is waiting in. A rank waits for the members of a channel that have not entered its operation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANNELS_FIELD_NUMBER: builtins.int
+    BLOCKED_FIELD_NUMBER: builtins.int
+    CUT_FIELD_NUMBER: builtins.int
+    EXHAUSTED_FIELD_NUMBER: builtins.int
+    blocked: builtins.str
+    """What holds its training thread: "peers", "device", "no" for code of its own, or empty if unknown."""
+    cut: builtins.bool
+    """It has more channels than are listed. Those with an unfinished operation come first."""
+    exhausted: builtins.bool
+    """Its loader ran out of data, and it has taken no step since."""
+    @property
+    def channels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Channel]: ...
+    def __init__(
+        self,
+        *,
+        channels: collections.abc.Iterable[global___Channel] | None = ...,
+        blocked: builtins.str = ...,
+        cut: builtins.bool = ...,
+        exhausted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "channels", b"channels", "cut", b"cut", "exhausted", b"exhausted"]) -> None: ...
+
+global___Waits = Waits
+
+@typing.final
+class Channel(google.protobuf.message.Message):
+    """One rank's side of a process group, of one direction of a pipeline link, or of the rendezvous."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
+    ENTERED_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    OPERATION_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    LOCATION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """With `members`, it is the same on all members and unique in the job."""
+    members: builtins.str
+    """Global ranks as runs, with a stride after a slash: "0-3", "3-99995/8", "0,5". Empty: those that list this name."""
+    entered: builtins.int
+    """Operations begun, and of those the finished. A member that does not list the channel has entered none."""
+    completed: builtins.int
+    operation: builtins.str
+    """Of the oldest unfinished operation, where known: its name, its data if all members must agree on that, and the
+    user's line that called it.
+    """
+    shape: builtins.str
+    location: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        members: builtins.str = ...,
+        entered: builtins.int = ...,
+        completed: builtins.int = ...,
+        operation: builtins.str = ...,
+        shape: builtins.str = ...,
+        location: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completed", b"completed", "entered", b"entered", "location", b"location", "members", b"members", "name", b"name", "operation", b"operation", "shape", b"shape"]) -> None: ...
+
+global___Channel = Channel
 
 @typing.final
 class Nonfinite(google.protobuf.message.Message):

@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 from msgspec import Struct, field
 
+from heartbeat.core.model.waits import Waits
+
 
 class Role(Enum):
     WORKER = auto()
@@ -97,6 +99,8 @@ class Observation(Struct, frozen=True, kw_only=True):
     backlog_since: float = 0.0  # When the backlog last rose from zero.
     compute_seconds: float = 0.0  # In all, outside collectives; 0 if unknown.
     wait_seconds: float = 0.0  # In all, waiting for collectives.
+    waits: Waits | None = None
+    exchanged_at: float | None = None  # When it last entered or completed an operation with its peers.
 
     numbers: Mapping[str, float] = field(default_factory=dict)
     nonfinite: Nonfinite | None = None

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from heartbeat.core.model.observation import Nonfinite, Position
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Worker
+from heartbeat.core.model.waits import Waits
 
 
 class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
@@ -36,9 +37,11 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     declared: bool = False  # The user set that deadline.
     actionable: bool = False  # Its failure is sure enough to end or restart it.
     position: Position = Position()
-    detour: bool = (
-        False  # It is in a phase that most steps do without, such as a checkpoint or an evaluation.
-    )
+    waits: Waits | None = None  # Only while it stands still, and once it has ended.
+    stack_wait: str = ""  # What its stacks say of it; see waits.py.
+    # It has the start-up timeout only because it is starting, or because nothing is learned of its phase yet.
+    first_time: bool = False
+    detour: bool = False  # It is in a phase that most steps do without, such as a checkpoint.
     # It has been through such a phase since its last step. That added marks which its peers may lack, so its
     # count of marks does not show how far into the step it is.
     detoured: bool = False
@@ -72,6 +75,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
             self.launcher,
             self.actionable,
             self.location,
+            self.stack_wait,
             self.drains_group,
             self.reason if self.state in (State.UNHEALTHY, State.CRASHED, State.FINISHED) else "",
         )

@@ -76,6 +76,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # Where they differ from `Member.alone`.
     missing: tuple[str, ...] = ()  # Ranks that no watched agent has seen.
     unsettled: bool = False  # Time alone can change it: diagnose again soon.
+    deadlock: bool = False  # The ranks provably wait for each other, so waiting longer cannot help.
 
 
 class GroupAdvice(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.observation import Activity, Ending, Observation, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, Flag, State
+from heartbeat.core.model.waits import STANDSTILL
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.deadline import Gaps
 from heartbeat.core.progress.numeric import NumericHealth, Plateau
@@ -103,7 +104,7 @@ class Judge:
         patience = self._settings.startup_timeout
         if seen.progress_at is None and not seen.activities and seen.role is not Role.CHILD:
             since = max(seen.started_at, seen.expected_since or seen.started_at, self._continued_at)
-            waited = pauses.watched(since, now)
+            waited = pauses.watched(max(since, seen.exchanged_at or since), now)
             return Silence(Activity("", seen.started_at), waited, max(patience, seen.least_deadline))
         silence = self._silences.worst(seen, now, pauses)
         if silence and (draining or seen.stopping) and silence.deadline < patience:
@@ -150,6 +151,11 @@ class Judge:
         shown = silence.activity if silence and not ending else next(iter(seen.activities), None)
         phase = shown.phase if shown else ""
         ranked = seen.role not in (Role.LAUNCHER, Role.CHILD)
+        moved_at = seen.progress_at
+        if moved_at is not None and seen.exchanged_at is not None:
+            moved_at = max(moved_at, seen.exchanged_at)
+        still = ruling.state in _AT_REST or (silence is not None and silence.seconds >= STANDSTILL)
+        untimed = silence is not None and not silence.learned and not silence.declared
         return Report(
             name=seen.name,
             group=seen.group,
@@ -168,12 +174,14 @@ class Judge:
             step=seen.step,
             steps_per_second=0.0 if ruling.state in _AT_REST else pace.steps_per_second(now),
             phase=phase,
-            progress_age=None if seen.progress_at is None else max(now - seen.progress_at, 0.0),
+            progress_age=None if moved_at is None else max(now - moved_at, 0.0),
             deadline=silence.deadline if silence and not ending else 0.0,
             silence=silence.seconds if silence and not ending else 0.0,
             declared=bool(silence and silence.declared),
             actionable=ruling.actionable and not held,
             position=seen.position,
+            waits=seen.waits if still and ranked and seen.lockstep else None,
+            first_time=untimed and seen.lockstep and ruling.state in (State.STARTING, State.HEALTHY),
             detour=is_detour(phase, seen),
             detoured=pace.detoured(seen),
             idle_share=pace.idle_share,

@@ -61,7 +61,11 @@ class Silences:
         worst = None
         for key, activity in zip(keys, activities, strict=True):
             silence = self._measure(activity, seen, now, pauses)
-            self._open[key] = (silence, seen.position.in_collective)
+            # Operations with peers can break a gap into pieces. The longest piece is the one to learn.
+            piece = (silence, seen.position.in_collective)
+            self._open[key] = (
+                piece if key not in ended or silence.seconds >= ended[key][0].seconds else ended[key]
+            )
             if worst is None or silence.seconds - silence.deadline > worst.seconds - worst.deadline:
                 worst = silence
         return worst
@@ -72,6 +76,7 @@ class Silences:
             self._watched[phase] = self._watched.get(phase, 0) + 1
         if now - began <= NOTABLE_GAP or began <= self._teaches_from or seen.progress_at is None:
             return
+        began = _last_moved(last.activity, seen)
         seconds = max(last.seconds, pauses.watched(began, now) - max(now - seen.progress_at, 0.0))
         if for_peers:
             self._gaps.add(_FOR_PEERS, seconds, now, seen.position.beats)
@@ -79,7 +84,7 @@ class Silences:
             self._gaps.add(phase, seconds, now, self._history(last.activity, seen))
 
     def _measure(self, activity: Activity, seen: Observation, now: float, pauses: Pauses) -> Silence:
-        seconds = pauses.watched(max(activity.progress_at, self._counts_from), now)
+        seconds = pauses.watched(max(_last_moved(activity, seen), self._counts_from), now)
         begun = seen.progress_at is not None
         if declared := activity.timeout or (begun and (seen.timeout or self._stall_timeout)):
             return Silence(activity, seconds, declared, declared=True)
@@ -102,6 +107,13 @@ class Silences:
         # A few different phases in a row are a start-up, not yet a loop.
         rounds = max([seen.position.beats, *(totals.completed for totals in seen.phases.values())])
         return rounds - 1 if seen.phases else max(rounds - 1, self._watched.get("", 0))
+
+
+def _last_moved(activity: Activity, seen: Observation) -> float:
+    """A rank that still takes part in collectives is progressing. That says nothing of its other threads."""
+    if seen.exchanged_at is None or activity.thread not in (0, seen.pid):
+        return activity.progress_at
+    return max(activity.progress_at, seen.exchanged_at)
 
 
 def _owing(seen: Observation) -> list[Activity]:

@@ -12,6 +12,7 @@ from heartbeat.core import limits
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, STUCK, State
+from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
 from heartbeat.core.progress.judge import Judge, JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
 
@@ -46,6 +47,7 @@ class LocalWorker:
     held_until: float = -math.inf
     order: StopOrder | None = None
     location: str = ""
+    stack_wait: str = ""
     before: "LocalWorker | None" = None  # What to go back to if this incarnation takes another name.
 
     @property
@@ -137,6 +139,7 @@ class WorkerTable:
             name=entry.key[1],
             restarts=entry.restarts,
             location=entry.location if report.state in STUCK else "",
+            stack_wait=entry.stack_wait if needs_stacks(report) else "",
             drains_group=order is not None and order.spreads,
         )
 
@@ -188,6 +191,12 @@ class WorkerTable:
         if entry.ended_at is not None:
             self._past.add(entry.incarnation)
             self.settled.append(entry.incarnation)
+
+
+def needs_stacks(report: Report) -> bool:
+    """Whether the diagnosis could use the stacks of this rank, to tell if it waits for a peer."""
+    long_still = report.first_time and report.silence >= SHORTEST_DEADLINE
+    return report.lockstep and (report.state is State.STALLED or long_still)
 
 
 def _keys(seen: Observation) -> Iterator[Key]:

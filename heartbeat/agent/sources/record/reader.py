@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from heartbeat.agent.sources.record.cells import RecordCells
+from heartbeat.agent.sources.record.section import read_waits
 from heartbeat.core.limits import NAME_LENGTH, REASON_LENGTH
 from heartbeat.core.model.observation import (
     Activity,
@@ -114,6 +115,7 @@ class RecordFile:
                 activities.append(Activity(notes.phases[phase], at, timeout, idle, thread, advances, task))
         totals = zip(notes.phases, ints[layout.TOTALS :: 2], floats[layout.TOTALS + 1 :: 2], strict=False)
         step, beats, backlog = ints[layout.STEP], ints[layout.BEATS], ints[layout.BACKLOG]
+        waits, exchanged_at = read_waits(self.cells.section) if self.cells.section else (None, 0.0)
         nonfinite, saved = notes.nonfinite, notes.checkpoint
         return Observation(
             incarnation=self._incarnation,
@@ -136,6 +138,8 @@ class RecordFile:
             backlog_since=self._local(floats[layout.BACKLOG_SINCE], now) if backlog else 0.0,
             compute_seconds=_finite(floats[layout.COMPUTE_SECONDS]),
             wait_seconds=_finite(floats[layout.WAIT_SECONDS]),
+            waits=waits,
+            exchanged_at=self._local(exchanged_at, now) if exchanged_at else None,
             numbers=dict(zip(notes.numbers, floats[layout.NUMBERS :], strict=False)),
             nonfinite=nonfinite
             and Nonfinite(nonfinite[0], nonfinite[1], _NONFINITE.get(nonfinite[2], math.nan)),
