@@ -10,6 +10,7 @@ from heartbeat.core.model.observation import (
     Ending,
     Nonfinite,
     Observation,
+    Outcomes,
     PhaseTotals,
     Position,
     Role,
@@ -287,3 +288,77 @@ def test_one_long_step_does_not_move_the_compute_time():
         bench.wait(1)
         report = bench.beat(compute_seconds=compute, wait_seconds=0.25 * step)
     assert (report.compute_seconds, report.wait_seconds) == (0.75, 0.25)
+
+
+def test_no_silence_counts_while_progress_cannot_be_seen():
+    bench = Bench(stall_timeout=5, startup_timeout=8)
+    bench.loop(2)
+    bench.set(blind="its output is skipped")
+    report = bench.wait(60)
+    assert (bench.states, report.actionable) == ({"healthy"}, False)
+    assert report.reason == "alive, but its progress cannot be seen: its output is skipped"
+    bench.set(blind="")
+    assert bench.wait(4).state == "healthy"
+    assert (bench.wait(2).state, bench.look().actionable) == ("stalled", True)
+    report = bench.set(failure="its record is damaged", blind="its record is damaged")
+    assert (report.state, report.actionable) == ("unhealthy", False)
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [
+        (Ending(1000, False, "killed by SIGSEGV", 11), "crashed"),
+        (Ending(1000, False, "killed by SIGKILL", 9), "crashed"),
+        (Ending(1000, False, "exit code 1"), "crashed"),
+        (Ending(1000, False, "exit code 143"), "finished"),
+        (Ending(1000, False, "died without a word", unknown=True), "finished"),
+    ],
+)
+def test_how_a_child_may_end_between_phases(ending, state):
+    assert Bench().set(role=Role.CHILD, ending=ending).state == state
+
+
+def test_a_worker_that_rests_is_idle_outside_phases_unless_work_waits():
+    bench = Bench(startup_timeout=5)
+    bench.set(rests=True)
+    assert bench.wait(30).state == "idle"
+    bench.set(backlog=3, backlog_since=bench.now)
+    assert bench.wait(11).reason == "idle for 11 s with a backlog of 3 (deadline 10 s)"
+
+
+def test_a_patient_phase_always_has_the_start_up_timeout():
+    bench = Bench(startup_timeout=60, stall_timeout=5)
+    bench.beat(phases={"compile": PhaseTotals(50, 1.0)})
+    bench.enter("compile", patient=True)
+    assert (bench.wait(59).state, bench.wait(2).state) == ("healthy", "stalled")
+
+
+@pytest.mark.parametrize(
+    ("in_a_row", "lasted", "state"), [(4, 100, "healthy"), (500, 9, "healthy"), (5, 10, "unhealthy")]
+)
+def test_work_that_only_fails_is_reported_until_it_stops_coming(in_a_row, lasted, state):
+    bench = Bench()
+    outcomes = Outcomes(9, in_a_row, in_a_row, bench.now - lasted, bench.now, "KeyError at app.py:3")
+    report = bench.beat(outcomes=outcomes)
+    assert (report.state, report.actionable) == (state, False)
+    assert ("KeyError at app.py:3" in report.reason) == (state == "unhealthy")
+    assert bench.loop(61).state == "healthy"
+
+
+def test_a_gradient_that_overflows_is_flagged_only_if_it_stays_so():
+    bench = Bench()
+    assert (
+        bench.beat(numbers={"grad_norm": math.inf}, nonfinite=Nonfinite("grad_norm", 1, math.inf)).flags == ()
+    )
+    assert bench.beat(numbers={"grad_norm": 2.0}).flags == ()
+    assert bench.beat(98, numbers={"grad_norm": math.nan}).flags == ()
+    assert "grad_norm became NaN at step 100" in bench.beat(25).reason
+
+
+def test_a_loss_that_recovers_loses_its_flag_and_can_get_it_again():
+    bench = Bench()
+    assert bench.beat(numbers={"loss": 1.0}, nonfinite=Nonfinite("loss", 1, math.inf)).flags == ("nonfinite",)
+    assert bench.beat(99).flags == ("nonfinite",)
+    assert (bench.beat().flags, bench.look().nonfinite) == ((), None)
+    assert "loss became NaN at step 102" in bench.beat(numbers={"loss": math.nan}).reason
+    assert "loss became NaN at step 102" in bench.beat(1000).reason

@@ -12,7 +12,7 @@ class Role(Enum):
     WORKER = auto()
     COMMAND = auto()  # The process that `run` started.
     LAUNCHER = auto()  # A command that reports nothing itself while its descendants do.
-    CHILD = auto()  # A child of a worker that reports: a pool's or a loader's process.
+    CHILD = auto()  # A process that works for another: a pool's, a loader's or a forking server's.
 
 
 class Ending(Struct, frozen=True):
@@ -21,6 +21,7 @@ class Ending(Struct, frozen=True):
     detail: str  # For a person: "killed by SIGKILL", "exit code 3", "ValueError: bad shape".
     signal: int = 0
     raised: bool = False  # An uncaught exception ended it.
+    unknown: bool = False  # Only its parent has learned the exit status.
 
 
 class Activity(Struct, frozen=True):
@@ -33,6 +34,8 @@ class Activity(Struct, frozen=True):
     thread: int = 0  # The system's id of the thread, to pick its stack.
     advances: int = 0  # Beats and inner phases completed since it was entered.
     task: str = ""  # The id of the task or request that it works on.
+    patient: bool = False  # Known to be rare and long, as compiling is: no deadline is learned for it.
+    location: str = ""  # The user's line, where the worker knows it better than a stack would.
 
 
 class PhaseTotals(Struct, frozen=True):
@@ -66,6 +69,17 @@ class Checkpoint(Struct, frozen=True):
     path: str = ""
 
 
+class Outcomes(Struct, frozen=True):
+    """How its units of work, such as tasks or requests, have ended."""
+
+    completed: int = 0
+    failed: int = 0
+    in_a_row: int = 0  # The failures since work last succeeded. The rest is about these.
+    first_at: float = 0.0
+    last_at: float = 0.0
+    error: str = ""  # The latest, with its line.
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     incarnation: str  # Unique to one start of one worker, and the same after the agent restarts.
     name: str
@@ -79,14 +93,20 @@ class Observation(Struct, frozen=True, kw_only=True):
     world_size: int = 0
     local_world_size: int = 0
     lockstep: bool = False
+    parent: str = ""  # Of a child: the incarnation of the worker that it works for, if that reports.
+    lost_child: tuple[float, str] | None = None  # When a child last died in its work, and how.
 
     stopped: bool = False  # By the operating system.
     ending: Ending | None = None
     failure: str = ""  # It says that it is unhealthy, or its record is damaged.
+    fault: str = ""  # It is unhealthy by our inference and not by its own word, so it is not ended for this.
+    # Why its progress may be going unseen, if it may. No silence is held against it meanwhile.
+    blind: str = ""
     stopping: bool = False  # It says that it is shutting down.
     status: str = ""  # Its own words about what it does.
 
     expects_progress: bool = True  # False: judged on life and exit alone.
+    rests: bool = False  # It is idle whenever no phase is open, as a child always is.
     expected_since: float | None = None  # When its start-up timeout begins, if later than its start.
     progress_at: float | None = None  # The last progress of any thread; None before the first.
     timeout: float | None = None  # A deadline that the worker declared for all its progress.
@@ -95,6 +115,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     position: Position = Position()
     activities: tuple[Activity, ...] = ()
     phases: Mapping[str, PhaseTotals] = field(default_factory=dict)
+    outcomes: Outcomes | None = None
     backlog: int = 0
     backlog_since: float = 0.0  # When the backlog last rose from zero.
     compute_seconds: float = 0.0  # In all, outside collectives; 0 if unknown.

@@ -11,10 +11,12 @@ from heartbeat.core.model.states import ENDED, Flag, State
 from heartbeat.core.model.waits import STANDSTILL
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.deadline import Gaps
+from heartbeat.core.progress.endings import is_normal
 from heartbeat.core.progress.numeric import NumericHealth, Plateau
+from heartbeat.core.progress.outcomes import only_fails
 from heartbeat.core.progress.pace import Pace, is_detour
 from heartbeat.core.progress.pauses import Pauses
-from heartbeat.core.progress.silence import Silence, Silences
+from heartbeat.core.progress.silence import Silence, Silences, rests
 from heartbeat.core.text import printable
 
 __all__ = ["Judge", "JudgeSettings", "Plateau"]
@@ -83,6 +85,7 @@ class Judge:
         self._numeric = NumericHealth(settings.plateau, settings.checkpoint_interval)
         self._ruling = self._silence = self._ending = None
         self._since = 0.0
+        self._was_blind = False
         self._stopped_at: float | None = None
         self._continued_at = float("-inf")
 
@@ -90,19 +93,20 @@ class Judge:
         self, seen: Observation, now: float, pauses: Pauses, *, draining: bool, held: bool
     ) -> Silence | None:
         """The silence that is nearest to its deadline, or furthest past it. None if no progress is due."""
-        if seen.stopped or self._stopped_at is not None:
+        if seen.stopped or self._stopped_at is not None or seen.blind or self._was_blind:
             self._silences.count_from(now)
             self._continued_at = now
+        self._was_blind = bool(seen.blind)
         if not seen.stopped:
             self._stopped_at = None
         elif self._stopped_at is None:
             self._stopped_at = now
         if held:
             self._silences.learn_from(now)
-        if not seen.expects_progress or seen.role is Role.LAUNCHER:
+        if not seen.expects_progress or seen.role is Role.LAUNCHER or seen.blind:
             return None
         patience = self._settings.startup_timeout
-        if seen.progress_at is None and not seen.activities and seen.role is not Role.CHILD:
+        if seen.progress_at is None and not seen.activities and not rests(seen):
             since = max(seen.started_at, seen.expected_since or seen.started_at, self._continued_at)
             waited = pauses.watched(max(since, seen.exchanged_at or since), now)
             return Silence(Activity("", seen.started_at), waited, max(patience, seen.least_deadline))
@@ -118,16 +122,20 @@ class Judge:
             sure = self._sure(silence, pauses.watched(self._stopped_at, now))
             return _Ruling(State.FROZEN, "stopped by the operating system", sure)
         if seen.failure:
-            return _Ruling(State.UNHEALTHY, seen.failure, actionable=True)
+            return _Ruling(State.UNHEALTHY, seen.failure, actionable=not seen.blind)
         if silence and silence.overdue:
-            return _Ruling(State.STALLED, _stall(seen, silence), self._sure(silence, silence.seconds))
+            return _Ruling(State.STALLED, _stall(seen, silence, now), self._sure(silence, silence.seconds))
+        if not (draining or seen.stopping) and (fault := seen.fault or only_fails(seen.outcomes, now)):
+            return _Ruling(State.UNHEALTHY, fault)
         if draining or seen.stopping:
             return _Ruling(State.DRAINING, draining or "says that it is shutting down")
+        if seen.blind:
+            return _Ruling(State.HEALTHY, f"alive, but its progress cannot be seen: {seen.blind}")
         if not seen.expects_progress or seen.role is Role.LAUNCHER:
             return _Ruling(State.HEALTHY, "alive")
         if silence is None:
             return _Ruling(State.IDLE, "waiting for work")
-        if seen.progress_at is None:
+        if seen.progress_at is None and not rests(seen):
             return _Ruling(State.STARTING, "no progress yet")
         if silence.activity.idle:
             return _Ruling(State.IDLE, f"waiting for work, with a backlog of {seen.backlog}")
@@ -149,7 +157,7 @@ class Judge:
         if not ending and (flags or seen.status):
             reason = "; ".join(filter(None, (reason, seen.status, *flags.values())))
         shown = silence.activity if silence and not ending else next(iter(seen.activities), None)
-        phase = shown.phase if shown else ""
+        phase = shown.phase if shown and not seen.blind else ""
         ranked = seen.role not in (Role.LAUNCHER, Role.CHILD)
         moved_at = seen.progress_at
         if moved_at is not None and seen.exchanged_at is not None:
@@ -191,7 +199,8 @@ class Judge:
             raised=bool(ending and ending.raised),
             numbers=seen.numbers,
             phase_seconds={name: totals.seconds for name, totals in seen.phases.items()},
-            nonfinite=seen.nonfinite,
+            nonfinite=self._numeric.nonfinite,
+            location=shown.location if shown else "",
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_age=max(now - checkpoint.at, 0.0) if checkpoint else None,
             attributes=_attributes(seen, shown),
@@ -213,16 +222,22 @@ def _ended(seen: Observation, ending: Ending, draining: str) -> _Ruling:
         return _Ruling(
             State.FINISHED, f"ended as told ({ending.detail})" if ending.detail else "ended as told"
         )
-    # A pool ends its idle processes however it likes. An exception, though, closes every phase on its way out.
-    at_rest = all(activity.idle for activity in seen.activities) and (ending.signal or not ending.raised)
-    if ending.clean or (seen.role is Role.CHILD and at_rest):
+    if is_normal(seen, ending):
         return _Ruling(State.FINISHED, ending.detail or "ended cleanly")
     return _Ruling(State.CRASHED, ending.detail or "died", actionable=True)
 
 
-def _stall(seen: Observation, silence: Silence) -> str:
+def _stall(seen: Observation, silence: Silence, now: float) -> str:
+    if seen.lost_child is None:
+        return _overdue(seen, silence)
+    # A pool replaces a process that was killed, and waits for ever for the result of its task.
+    at, how = seen.lost_child
+    return f"{_overdue(seen, silence)}; {spell(now - at)} ago its child {how}"
+
+
+def _overdue(seen: Observation, silence: Silence) -> str:
     activity, lasted, deadline = silence.activity, spell(silence.seconds), spell(silence.deadline)
-    if seen.progress_at is None and not seen.activities:
+    if seen.progress_at is None and not seen.activities and not activity.idle:
         return f"no progress in the {lasted} since it started (start-up timeout {deadline})"
     if activity.idle:
         return f"idle for {lasted} with a backlog of {seen.backlog} (deadline {deadline})"

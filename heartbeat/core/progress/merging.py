@@ -29,6 +29,7 @@ def with_record(process: Observation, record: Observation, now: float) -> Observ
         pid=process.pid,
         stopped=process.stopped or record.stopped,
         ending=ending,
+        blind=process.blind or record.blind,
         attributes={**process.attributes, **record.attributes},
     )
 
@@ -39,6 +40,7 @@ def with_evidence(worker: Observation, evidence: Sequence[Observation]) -> Obser
         worker = replace(
             worker,
             failure=worker.failure or part.failure,
+            blind=worker.blind or part.blind,
             stopping=worker.stopping or part.stopping,
             status=worker.status or part.status,
             checkpoint=worker.checkpoint or part.checkpoint,
@@ -59,6 +61,11 @@ def with_evidence(worker: Observation, evidence: Sequence[Observation]) -> Obser
             position=worker.position if worker.position.beats or worker.position.marks else part.position,
         )
     return worker
+
+
+def _only_blind(seen: Observation) -> bool:
+    """Whether it tells only that evidence about the sidecar's command is being lost."""
+    return seen.of_command and bool(seen.blind) and not seen.expects_progress
 
 
 def _pid(seen: Observation) -> int:
@@ -88,14 +95,17 @@ class Merger:
         if processes and (not self._owner or processes[-1].role is Role.COMMAND):
             self._owner = processes[-1].incarnation
         if not self._owner:
-            return list(others)
+            return [seen for seen in others if not _only_blind(seen)]
         living = {process.pid: process.incarnation for process in processes if process.pid}
+        commands = {process.pid for process in processes if process.role is Role.COMMAND}
         wholes: dict[str, str] = {}
         records: dict[str, Observation] = {}
         evidence, workers = [], []
         for seen in others:
             if seen.of_command:
                 evidence.append(seen)
+            elif seen.role is Role.CHILD and _pid(seen) in commands:
+                workers.append(seen)  # A subinterpreter, which must not stand for its whole process.
             elif whole := self._wholes.get(seen.incarnation) or living.get(_pid(seen)):
                 wholes[seen.incarnation] = whole
                 if whole not in records or seen.started_at > records[whole].started_at:

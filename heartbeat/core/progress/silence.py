@@ -72,6 +72,8 @@ class Silences:
 
     def _learn(self, last: Silence, for_peers: bool, seen: Observation, now: float, pauses: Pauses) -> None:
         phase, began = last.activity.phase, last.activity.progress_at
+        if last.activity.patient:
+            return
         if phase in self._watched or len(self._watched) <= 2 * PHASE_NAMES:
             self._watched[phase] = self._watched.get(phase, 0) + 1
         if now - began <= NOTABLE_GAP or began <= self._teaches_from or seen.progress_at is None:
@@ -86,6 +88,8 @@ class Silences:
     def _measure(self, activity: Activity, seen: Observation, now: float, pauses: Pauses) -> Silence:
         seconds = pauses.watched(max(_last_moved(activity, seen), self._counts_from), now)
         begun = seen.progress_at is not None
+        if activity.patient and not activity.timeout:
+            return Silence(activity, seconds, max(self._startup_timeout, self._stall_timeout or 0.0))
         if declared := activity.timeout or (begun and (seen.timeout or self._stall_timeout)):
             return Silence(activity, seconds, declared, declared=True)
         history = self._history(activity, seen)
@@ -116,17 +120,20 @@ def _last_moved(activity: Activity, seen: Observation) -> float:
     return max(activity.progress_at, seen.exchanged_at)
 
 
+def rests(seen: Observation) -> bool:
+    """Whether the worker waits for work whenever it has no phase open."""
+    return seen.rests or seen.role is Role.CHILD
+
+
 def _owing(seen: Observation) -> list[Activity]:
     """The activities in which progress is due: the busy ones, or else an idle one while work is waiting."""
-    if not seen.activities and (seen.progress_at is None or seen.role is Role.CHILD):
-        return []
     progress_at = seen.started_at if seen.progress_at is None else seen.progress_at
-    if not seen.activities:
-        return [Activity("", progress_at)]
+    if not seen.activities and not rests(seen):
+        return [] if seen.progress_at is None else [Activity("", progress_at)]
     if busy := [activity for activity in seen.activities if not activity.idle]:
         return busy
     if seen.backlog > 0:
-        first = seen.activities[0]
+        first = seen.activities[0] if seen.activities else Activity("idle", progress_at)
         return [
             Activity(first.phase, max(progress_at, seen.backlog_since), first.timeout, True, first.thread)
         ]

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from heartbeat.core import limits
-from heartbeat.core.model.observation import Observation
+from heartbeat.core.model.observation import Observation, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, STUCK, State
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
+from heartbeat.core.progress.endings import ExpectedEnd
 from heartbeat.core.progress.judge import Judge, JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
 
@@ -66,7 +67,7 @@ class WorkerTable:
         self.refused = 0  # Workers beyond the limit.
         self.settled: list[str] = []  # Incarnations that their sources may now forget.
         self.blanket: StopOrder | None = None  # For every worker, also for those still to come.
-        self._excuse = "", -math.inf
+        self._expected = ExpectedEnd("", -math.inf)
         self._places: dict[str, LocalWorker] = {}
         self._past: set[str] = set()  # No longer listed, but a source may still tell of them.
         self._essences: list[tuple[object, ...]] = []
@@ -82,9 +83,9 @@ class WorkerTable:
         listed = (entry for entry in self.entries.values() if entry.report is not None)
         return [e for e in listed if group in ("", e.key[0]) and (not names or e.key[1] in names)]
 
-    def excuse(self, reason: str, until: float) -> None:
-        """A signal was passed on to the workers: one that ends before `until` is finished, not crashed."""
-        self._excuse = reason, until
+    def excuse(self, reason: str, until: float, *, by_hangup: bool = False) -> None:
+        """A signal was passed on to the workers: one that it ends before `until` is finished, not crashed."""
+        self._expected = ExpectedEnd(reason, until, by_hangup)
 
     def update(
         self, observations: Sequence[Observation], now: float, pauses: Pauses, unseen: Collection[str] = ()
@@ -129,7 +130,7 @@ class WorkerTable:
 
     def _judge(self, entry: LocalWorker, seen: Observation, now: float, pauses: Pauses) -> None:
         order = entry.order = entry.order or self.blanket
-        why = order.reason if order else self._excuse[0] if seen.ending and now < self._excuse[1] else ""
+        why = order.reason if order else self._expected.reason if self._expected.covers(seen, now) else ""
         report = entry.judge.judge(seen, now, pauses, draining=why, held=now < entry.held_until)
         if report.state in ENDED:
             entry.ended_at, entry.before = min(seen.ending.at, now) if seen.ending else now, None
@@ -138,7 +139,7 @@ class WorkerTable:
             report,
             name=entry.key[1],
             restarts=entry.restarts,
-            location=entry.location if report.state in STUCK else "",
+            location=(report.location or entry.location) if report.state in STUCK else "",
             stack_wait=entry.stack_wait if needs_stacks(report) else "",
             drains_group=order is not None and order.spreads,
         )
@@ -154,7 +155,9 @@ class WorkerTable:
             entry.before = None
             entry.before = copy.copy(entry)
             self._retire(entry)
-            entry.restarts += 1
+            # A pool replaces its processes as a matter of course.
+            crashed = entry.report is not None and entry.report.state is State.CRASHED
+            entry.restarts += crashed or seen.role is not Role.CHILD
             entry.ended_at, entry.order, entry.location = None, None, ""
         entry.incarnation, entry.wanted = seen.incarnation, (seen.group, seen.name)
         self._places[seen.incarnation] = entry
