@@ -61,6 +61,12 @@ Insecure = Annotated[
 Retention = Annotated[
     str | None, option("--retention", "How long a worker that ended stays listed (default 1h).", "DURATION")
 ]
+ConfirmAfter = Annotated[
+    str | None,
+    option(
+        "--confirm-after", "Confirm a stall on a learned deadline after so long (default 2m).", "DURATION"
+    ),
+]
 HistoryRetention = Annotated[
     str | None, option("--history-retention", "How long events are kept (default 30d).", "DURATION")
 ]

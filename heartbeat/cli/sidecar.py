@@ -51,6 +51,7 @@ def source_options(command: str) -> OptionGroup:
 
 def _daemon_options(
     retention: options.Retention = None,
+    confirm_after: options.ConfirmAfter = None,
     listen: options.Listen = None,
     http: options.Http = None,
     state_dir: options.StateDir = None,
@@ -72,6 +73,7 @@ def _daemon_options(
         tls_client_ca=tls_client_ca,
         insecure=insecure,
         retention=duration(retention, "--retention"),
+        confirm_after=duration(confirm_after, "--confirm-after", allow_zero=True),
         history_retention=duration(history_retention, "--history-retention"),
         log_format=log_format,
     )

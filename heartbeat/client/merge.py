@@ -71,6 +71,7 @@ def _join(parts: list[Group], workers: list[Worker]) -> Group:
         or ", ".join(f"{counts[state]} {state}" for state in urgent),
         culprits=tuple(sorted({name for part in failing for name in part.culprits}, key=natural)),
         counts=dict(counts),
+        confirmed=any(part.confirmed for part in standing),
         missing=tuple(sorted({name for part in parts for name in part.missing} - names, key=natural)),
     )
 

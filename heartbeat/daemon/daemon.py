@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,6 +52,7 @@ class DaemonOptions:
     tls_server_name: str | None = None
     insecure: bool = False
     retention: float | None = None
+    confirm_after: float | None = None
     history_retention: float | None = None
     log_format: str | None = None
 
@@ -95,8 +96,10 @@ class Daemon:
             incidents=self.state_dir and self.state_dir / "incidents",
             embedded=role != "monitor",
         )
-        if options.retention is not None:
-            self.monitor.configure(Tuning(retention=options.retention))
+        tuning = Tuning() if options.retention is None else Tuning(retention=options.retention)
+        if options.confirm_after is not None:
+            tuning = replace(tuning, confirm_after=options.confirm_after)
+        self.monitor.configure(tuning)
         self._health = HealthService(self.monitor)
         self._web = WebServer(self.monitor, self.guard)
         self._server: grpc.aio.Server | None = None

@@ -21,7 +21,7 @@ from heartbeat.system.loop import LoopThread
 from heartbeat.system.tasks import keep_running
 
 _DAEMON_KEYS = [field.name for field in dataclasses.fields(DaemonOptions)]
-AT_START_ONLY = [key for key in _DAEMON_KEYS if key not in ("retention", "log_format")]
+AT_START_ONLY = [key for key in _DAEMON_KEYS if key not in ("retention", "confirm_after", "log_format")]
 _LONGEST_STOP = 20.0
 
 

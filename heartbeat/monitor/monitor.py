@@ -62,7 +62,9 @@ class Monitor:
         self.events = EventLog(history)
         self.stats = Stats()
         self.incidents = Incidents(incidents, self)
-        self.scheduler = Scheduler(whole_fleet=not embedded, on_fault=self._log_fault)
+        self.scheduler = Scheduler(
+            whole_fleet=not embedded, tuning_of=self._tuning_of, on_fault=self._log_fault
+        )
         self.verdicts = self.scheduler.verdicts
         self.verdicts.epoch = time.time() - now
         self._tuning = Tuning()
@@ -107,6 +109,7 @@ class Monitor:
     def configure(self, tuning: Tuning, groups: Mapping[str, Tuning] | None = None) -> None:
         self._tuning, self._tunings = tuning, groups or {}
         self._watchdog.retune()
+        self.scheduler.reconsider(self.scheduler.groups.values())
 
     def attach(self, address: str, host: str, control: AgentControl) -> LocalAgent:
         watched = self._membership.watch(Target(address, address))
@@ -267,9 +270,7 @@ class Monitor:
                         moving = entry.published is not None and entry.published.verdict.state in _MOVING
                         entry.rates.append(entry.report.steps_per_second if moving else 0.0)
                         del entry.rates[:-_RATES_KEPT]
-                    self.scheduler.review(
-                        group, members, self._tuning_of(group.name).straggler_factor, time.monotonic()
-                    )
+                    self.scheduler.review(group, members, time.monotonic())
             except Exception:
                 self._repeats.warn("review", "a fault in the search for stragglers; it goes on", trace=True)
 

@@ -23,6 +23,7 @@ class Snapshot:
         self._troubled = list(verdicts.troubled.values())
         self._groups = list(verdicts.groups.values())
         self._samples = {key: (watched, watched.sample) for key, watched in membership.targets.items()}
+        self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
         self.sequence = sequence
         self.fleet_event = membership.mass_loss.summary
         self.size = len(self._members)

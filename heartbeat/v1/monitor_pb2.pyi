@@ -257,11 +257,14 @@ class Group(google.protobuf.message.Message):
     LOCKSTEP_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    CONFIRMED_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: heartbeat.v1.state_pb2.State.ValueType
     summary: builtins.str
     since: builtins.float
     lockstep: builtins.bool
+    confirmed: builtins.bool
+    """Its trouble is sure enough to wake someone. A pool with fewer than its min-up is confirmed even if not failing."""
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty in a failing group when the evidence singles out nobody."""
@@ -285,8 +288,9 @@ class Group(google.protobuf.message.Message):
         lockstep: builtins.bool = ...,
         counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         missing: collections.abc.Iterable[builtins.str] | None = ...,
+        confirmed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "culprits", b"culprits", "lockstep", b"lockstep", "missing", b"missing", "name", b"name", "since", b"since", "state", b"state", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "counts", b"counts", "culprits", b"culprits", "lockstep", b"lockstep", "missing", b"missing", "name", b"name", "since", b"since", "state", b"state", "summary", b"summary"]) -> None: ...
 
 global___Group = Group
 

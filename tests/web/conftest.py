@@ -99,7 +99,9 @@ class Site:
                     self._agents[host] = self.monitor.attach(f"{host}:7411", host, Agent())
                 # Not LocalAgent.report: a monitor takes all agents of its own process for one.
                 sample = Sample(time.monotonic(), {report.incarnation: report for report in reports})
-                self.monitor._membership.heard(self._agents[host]._link, host, next(self._revisions), sample)
+                self.monitor._membership.heard(
+                    self._agents[host]._watched, host, next(self._revisions), sample
+                )
                 self.monitor._settle()
                 await asyncio.sleep(0)
             await self.monitor.events.flush()

@@ -53,6 +53,18 @@ def monitor(
             "--straggler-factor", "Flag a worker this much slower than its peers (default 1.5).", "NUMBER"
         ),
     ] = None,
+    confirm_after: options.ConfirmAfter = None,
+    min_up: Annotated[
+        str | None, option("--min-up", "Confirm a pool only when fewer are up, such as 3 or 80%.", "N|SHARE")
+    ] = None,
+    startup_timeout: Annotated[
+        str | None,
+        option(
+            "--startup-timeout",
+            "Confirm a target that never answers after so long (default 10m).",
+            "DURATION",
+        ),
+    ] = None,
     shutdown_timeout: Annotated[
         str | None,
         option(

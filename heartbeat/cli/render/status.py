@@ -53,11 +53,15 @@ def worker_table(
 
 def _headlines(terminal: Terminal, status: Status, most: int | None) -> list[Text]:
     told: list[tuple[Text, str]] = [(badge("fleet"), status.fleet_event)] if status.fleet_event else []
-    failing = [group for group in status.groups if group.failing]
+    failing = [group for group in status.groups if group.failing or group.confirmed]
     if status.fleet_event:
         failing.sort(key=lambda group: group.state is State.UNREACHABLE)
     flagged = {w.group for w in status.workers if w.state not in ENDED and w.flags}
-    odd = [g for g in status.groups if not g.failing and (g.name in flagged or g.state not in _QUIET)]
+    odd = [
+        g
+        for g in status.groups
+        if not (g.failing or g.confirmed) and (g.name in flagged or g.state not in _QUIET)
+    ]
     told += [(badge(group.state), _sentence(group)) for group in failing]
     told += [(badge("note", "yellow"), _sentence(group)) for group in odd]
     width = max((label.cell_len for label, _ in told[:most]), default=0) + 2
@@ -70,7 +74,7 @@ def _headlines(terminal: Terminal, status: Status, most: int | None) -> list[Tex
 
 
 def _sentence(group: Group) -> str:
-    return f"{group.name}: {group.summary or group.state}"
+    return f"{group.name}: {group.summary or group.state}" + (" (confirmed)" if group.confirmed else "")
 
 
 def _tally(status: Status) -> Text:

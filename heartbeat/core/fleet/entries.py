@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from heartbeat.core.diagnosis.confirmation import Confirmation, Confirmer
 from heartbeat.core.diagnosis.group import Diagnoser
 from heartbeat.core.diagnosis.stragglers import Stragglers
 from heartbeat.core.fleet.flapping import Damper
@@ -138,6 +139,8 @@ class WorkerGroup:
         self.counts: Counter[State] = Counter()  # Of the published states.
         self.diagnoser = Diagnoser()
         self.diagnosis: Diagnosis | None = None
+        self.confirmer = Confirmer(now)
+        self.confirmation = Confirmation()
         self.since = now
         self.rests_until = now  # A large group is not diagnosed again before this.
         self.lockstep = False

@@ -12,6 +12,7 @@ from heartbeat.core.fleet.advice import Advisers, update_advice
 from heartbeat.core.fleet.entries import Entry, WorkerGroup
 from heartbeat.core.fleet.verdicts import Verdicts
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
+from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.verdict import Member
 
 SMALL_GROUP = 64
@@ -27,11 +28,17 @@ def _raise(group: str, error: Exception) -> None:
 class Scheduler:
     """`whole_fleet` is false in a sidecar. `on_fault` is told of an exception in the work on a group."""
 
-    def __init__(self, *, whole_fleet: bool, on_fault: Callable[[str, Exception], None] = _raise) -> None:
+    def __init__(
+        self,
+        *,
+        whole_fleet: bool,
+        tuning_of: Callable[[str], Tuning] = lambda group: Tuning(),
+        on_fault: Callable[[str, Exception], None] = _raise,
+    ) -> None:
         self.groups: dict[str, WorkerGroup] = {}
         self.verdicts = Verdicts()
         self.advisers = Advisers()
-        self._whole_fleet, self._on_fault = whole_fleet, on_fault
+        self._whole_fleet, self._tuning_of, self._on_fault = whole_fleet, tuning_of, on_fault
         self._touched: dict[Entry, None] = {}
         self._due: dict[WorkerGroup, float] = {}
 
@@ -96,11 +103,11 @@ class Scheduler:
                 self._on_fault(group.name, error)
             self.verdicts.update_groups()
 
-    def review(self, group: WorkerGroup, members: list[Member], factor: float, now: float) -> None:
+    def review(self, group: WorkerGroup, members: list[Member], now: float) -> None:
         """Look for stragglers, which no change of state would reveal."""
         group.reviewed_at = now
         try:
-            factors = group.stragglers.review(members, now, factor)
+            factors = group.stragglers.review(members, now, self._tuning_of(group.name).straggler_factor)
         except Exception as error:
             self._on_fault(group.name, error)
             return
@@ -132,11 +139,18 @@ class Scheduler:
             self.verdicts.publish(group, entry, diagnosis.verdicts.get(entry.name) or member.alone(), now)
             again = again or (entry.damper is not None and entry.damper.unsettled(now))
         group.lockstep = any(member.report.lockstep for member in members)
-        self.verdicts.publish_group(group, diagnosis, now)
+        confirmation = group.confirmer.review(
+            [entry.published for entry in entries if entry.published],
+            diagnosis,
+            self._tuning_of(group.name),
+            now,
+            never_answered={entry.name for entry in entries if not entry.watched.has_answered},
+        )
+        self.verdicts.publish_group(group, diagnosis, confirmation, now)
         update_advice(group, diagnosis)
         rest = len(entries) * _REST_FOR_EACH_MEMBER
         group.rests_until = now + rest
         self._due.pop(group, None)
-        if again:
+        if again or confirmation.unsettled:
             # Where only the ages in a sentence can change, there is less hurry.
             self._due[group] = now + (max(_AGAIN_AFTER, rest) if diagnosis.unsettled else max(1.0, 2 * rest))

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from heartbeat.core.diagnosis.confirmation import Confirmation
 from heartbeat.core.fleet.entries import Entry, Key, WorkerGroup
 from heartbeat.core.fleet.flapping import Damper
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
@@ -19,6 +20,7 @@ class Verdicts:
         self.members: dict[Key, Member] = {}
         self.troubled: dict[Key, Member] = {}  # Those that are failing or flagged.
         self.groups: dict[str, Group] = {}
+        self.confirmed: dict[str, frozenset[str]] = {}  # The workers for which each such group is confirmed.
         # The owner takes these two away, to store them.
         self.events: list[Event] = []
         self.changed: dict[Key, None] = {}
@@ -74,24 +76,34 @@ class Verdicts:
             self.tell(now, Kind.GONE, entry.group, entry.name, entry.published.verdict.state, None, reason)
             self.put(group, entry, None)
         if not group.entries:
-            if group.diagnosis and group.diagnosis.state in FAILING:
+            if group.diagnosis and (group.diagnosis.state in FAILING or group.confirmation.confirmed):
                 self.tell(now, Kind.GROUP, group.name, "", group.diagnosis.state, None, "no longer listed")
             self.groups.pop(group.name, None)
+            self.confirmed.pop(group.name, None)
             self._outdated.discard(group)
 
-    def publish_group(self, group: WorkerGroup, diagnosis: Diagnosis, now: float) -> None:
+    def publish_group(
+        self, group: WorkerGroup, diagnosis: Diagnosis, confirmation: Confirmation, now: float
+    ) -> None:
         """`since` is kept while a group goes from one failing state to another: it is the same trouble."""
+        if confirmation.remark:
+            diagnosis = replace(diagnosis, summary=f"{diagnosis.summary}; {confirmation.remark}")
         before, group.diagnosis = group.diagnosis, diagnosis
+        was_confirmed, group.confirmation = group.confirmation.confirmed, confirmation
         self._outdated.add(group)
         previous = before.state if before else None
         if previous is not diagnosis.state and not (previous in FAILING and diagnosis.state in FAILING):
             members = (entry.published for entry in group.entries.values() if entry.published)
             began = [member.since for member in members if member.verdict.state is diagnosis.state]
             group.since = max(min(began, default=now), group.since if before else -self.epoch)
-        elif before and previous is diagnosis.state and before.culprits == diagnosis.culprits:
+        changed = before is None or previous is not diagnosis.state or before.culprits != diagnosis.culprits
+        if changed and (previous in FAILING or diagnosis.state in FAILING):
+            reason = diagnosis.summary
+        elif confirmation.confirmed != was_confirmed:
+            reason = f"{'no longer confirmed' if was_confirmed else 'confirmed'}: {diagnosis.summary}"
+        else:
             return
-        if previous in FAILING or diagnosis.state in FAILING:
-            self.tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, diagnosis.summary)
+        self.tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, reason)
 
     def update_groups(self) -> None:
         """Bring `groups` up to date, once after many workers have been published."""
@@ -107,7 +119,12 @@ class Verdicts:
                 lockstep=group.lockstep,
                 counts={state: group.counts[state] for state in State if group.counts[state]},
                 missing=diagnosis.missing,
+                confirmed=group.confirmation.confirmed,
             )
+            if group.confirmation.confirmed:
+                self.confirmed[group.name] = group.confirmation.workers
+            else:
+                self.confirmed.pop(group.name, None)
 
     def tell(
         self,

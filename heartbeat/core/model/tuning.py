@@ -7,11 +7,22 @@ SHORTEST_PERIOD = 0.01
 
 
 @dataclass(frozen=True, slots=True)
+class MinUp:
+    """How many workers of a pool must be up: a count, or else a share of the pool."""
+
+    count: int = 0
+    percent: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Tuning:
     interval: float = 1.0
     timeout: float | None = None
     retention: float = 3600.0
     straggler_factor: float = 1.5
+    confirm_after: float = 120.0
+    min_up: MinUp | None = None
+    startup_timeout: float = 600.0  # For a target to answer at all, and for a pool to reach `min_up`.
     shutdown_timeout: float | None = None
     exit_code: int | None = None
 

@@ -65,6 +65,7 @@ class Group:
     lockstep: bool = False
     counts: Mapping[State, int] = field(default_factory=dict)
     missing: tuple[str, ...] = ()
+    confirmed: bool = False  # Its trouble is sure enough to wake someone.
 
     @property
     def failing(self) -> bool:
@@ -75,7 +76,7 @@ class Kind(StrEnum):
     STATE = "state"  # A worker's state changed, or it came back as a new incarnation.
     FLAG = "flag"  # Only its flags changed.
     GONE = "gone"  # It is no longer listed.
-    GROUP = "group"  # A group failed, recovered, or has other culprits.
+    GROUP = "group"  # A group failed, recovered, was confirmed, or has other culprits.
     FLEET = "fleet"  # Many agents were lost at once, or are back.
     ACTION = "action"  # Something was done, or was held back.
 

@@ -50,6 +50,9 @@ _CHECKPOINT_TIME = MetricFamily(
     "heartbeat_worker_checkpoint_timestamp_seconds", "When the worker saved its last checkpoint."
 )
 _GROUP_FAILING = MetricFamily("heartbeat_group_failing", "1 if the group is in a failing state.")
+_GROUP_CONFIRMED = MetricFamily(
+    "heartbeat_group_confirmed", "1 if its trouble is sure enough to wake someone."
+)
 _GROUP_STATE = MetricFamily("heartbeat_group_state", "Always 1; the label is the group's current state.")
 _GROUP_WORKERS = MetricFamily("heartbeat_group_workers", "The group's workers in each state that has any.")
 _GROUP_CULPRIT = MetricFamily(
@@ -131,6 +134,7 @@ def _of_groups(groups: Sequence[Group]) -> _Lines:
     rows = [(f'group="{_escape(group.name)}"', group) for group in groups]
     samples: dict[MetricFamily, Iterable[tuple[str, float | None]]] = {
         _GROUP_FAILING: ((label, int(group.failing)) for label, group in rows),
+        _GROUP_CONFIRMED: ((label, int(group.confirmed)) for label, group in rows),
         _GROUP_STATE: ((f'{label},state="{group.state}"', 1) for label, group in rows),
         _GROUP_WORKERS: (
             (f'{label},state="{state}"', number or None)

@@ -10,7 +10,7 @@ import msgspec
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT, Target
-from heartbeat.core.model.tuning import SHORTEST_PERIOD, TICK, Tuning
+from heartbeat.core.model.tuning import SHORTEST_PERIOD, TICK, MinUp, Tuning
 from heartbeat.core.parsing.documents import Place, parse_yaml
 from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.parsing.shards import Shard, parse_shard
@@ -41,6 +41,16 @@ def _factor(text: str) -> float:
     raise UsageError(f"{quote(text)} is not a factor; give a number above 1 and up to 1000, such as 1.5")
 
 
+def _min_up(text: str) -> MinUp:
+    number = text.strip().removesuffix("%").rstrip()
+    if not text.strip().endswith("%"):
+        if number.isdecimal() and len(number) < 10 and int(number):
+            return MinUp(count=int(number))
+    elif len(number) < 10 and number.replace(".", "", 1).isdecimal() and 0 < float(number) <= 100:
+        return MinUp(percent=float(number))
+    raise UsageError(f"{quote(text)} is not a count or a share; give one above 0, such as 3 or 80%")
+
+
 def _exit_code(text: str) -> int:
     if not (text.strip().isdecimal() and len(text) < 10 and int(text) <= 255):
         raise UsageError(f"{quote(text)} is not an exit code; give a number from 0 to 255")
@@ -67,6 +77,9 @@ class GroupConfig(msgspec.Struct, frozen=True, rename="kebab"):
     timeout: _Period | None = None
     retention: Annotated[float, partial(parse_duration, allow_zero=True)] | None = None
     straggler_factor: Annotated[float, _factor] | None = None
+    confirm_after: Annotated[float, partial(parse_duration, allow_zero=True)] | None = None
+    min_up: Annotated[MinUp, _min_up] | None = None
+    startup_timeout: _Duration | None = None
     shutdown_timeout: _Duration | None = None
     exit_code: Annotated[int, _exit_code] | None = None
 

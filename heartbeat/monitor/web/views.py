@@ -60,7 +60,7 @@ class Views:
             "targets": self._monitor.stats.targets,
             "fleet_event": snapshot.fleet_event,
             "history_problem": self._monitor.history.problem,
-            "failing_groups": sum(group.failing for group in snapshot.groups),
+            "failing_groups": sum(group.failing or group.confirmed for group in snapshot.groups),
             "groups": [_group(group) for group in islice(snapshot.groups, _GROUPS)],
             "earlier": [as_json(event) for event in self._earlier],
         }

@@ -23,7 +23,8 @@ function card(kind, about, sentence, group, names = [], more = 0) {
 
 function failure(group, now) {
   const since = group.since > 0 && `verdict at ${clock(group.since)}, ${spell(now - group.since)} ago`;
-  const about = [badge(group.state), h("b", {}, group.name), h("span", { class: "quiet" }, since)];
+  const when = [since, group.confirmed ? "confirmed" : "not confirmed"].filter(Boolean).join("; ");
+  const about = [badge(group.state), h("b", {}, group.name), h("span", { class: "quiet" }, when)];
   return card("failure", about, group.summary, group.name, group.culprits, group.more_culprits);
 }
 
@@ -50,7 +51,7 @@ function drawEarlier(events) {
 
 // Returns the headline.
 export function drawIncidents(summary, fleet) {
-  const failing = summary.groups.filter((group) => summary.states[group.state].failing);
+  const failing = summary.groups.filter((group) => group.confirmed || summary.states[group.state].failing);
   const known = new Map(summary.groups.map((group) => [group.name, group]));
   const flagged = [...(fleet?.groups.values() ?? [])].filter(
     (group) => group.flagged.length && !failing.includes(known.get(group.name)),
