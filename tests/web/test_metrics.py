@@ -98,6 +98,7 @@ def test_a_hung_job_fails_once_and_names_its_culprit(site):
     found = parse(site.text("/metrics"))
     assert {k: v for k, v in found.items() if k[0].startswith("group_")} == {
         key("group_failing", group="train"): 1,
+        key("group_confirmed", group="train"): 0,
         key("group_state", group="train", state="stalled"): 1,
         key("group_workers", group="train", state="stalled"): 1,
         key("group_workers", group="train", state="waiting"): 3,
