@@ -295,7 +295,7 @@ def test_no_silence_counts_while_progress_cannot_be_seen():
     bench.loop(2)
     bench.set(blind="its output is skipped")
     report = bench.wait(60)
-    assert (bench.states, report.actionable) == ({"healthy"}, False)
+    assert (bench.states, report.actionable) == ({"starting", "healthy"}, False)
     assert report.reason == "alive, but its progress cannot be seen: its output is skipped"
     bench.set(blind="")
     assert bench.wait(4).state == "healthy"
