@@ -3,36 +3,18 @@
 from __future__ import annotations
 
 import os
+import sys
+
+from heartbeat.worker import launchers
+from heartbeat.worker.launchers import placement as placement
 
 TYPE_CHECKING = False  # Importing typing would cost more than the rest of `import heartbeat`.
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-_LARGEST_COUNT = 10**7
 _PYTHON_OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 _SHELLS = ("sh", "bash", "dash", "zsh")
-
-
-class Placement:
-    """A process's place in a launcher's job."""
-
-    def __init__(self, env: Mapping[str, str], rank: str, sizes: str, local: str, local_size: str) -> None:
-        self.rank = _count(env, rank)
-        self.world_size = _count(env, sizes) or 0
-        self.local_rank = _count(env, local)
-        self.local_world_size = _count(env, local_size) or 0
-        self.lockstep = rank != "SLURM_PROCID"
-
-
-def placement(env: Mapping[str, str]) -> Placement | None:
-    """The innermost launcher's word: a torchrun beneath srun or mpirun passes their variables on."""
-    # RANK is too common a word to be trusted alone.
-    torchrun = Placement(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if torchrun.rank is not None and torchrun.rank < torchrun.world_size:
-        return torchrun
-    mpi = Placement(env, *(f"OMPI_COMM_WORLD_{key}" for key in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
-    slurm = Placement(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS SLURM_NTASKS", "SLURM_LOCALID", "")
-    return next((place for place in (mpi, slurm) if place.rank is not None), None)
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 
 
 def launcher_rank(env: Mapping[str, str]) -> int | None:
@@ -45,24 +27,15 @@ def local_rank(env: Mapping[str, str]) -> int | None:
     return place.local_rank if place else None
 
 
-def launcher_group(env: Mapping[str, str]) -> str | None:
-    """A name for the launcher's job that all its ranks arrive at, on every host."""
-    if "RANK" in env and "WORLD_SIZE" in env:
-        if (run := env.get("TORCHELASTIC_RUN_ID", "").strip()) not in ("", "none"):
-            return run
-        if env.get("MASTER_ADDR") and env.get("MASTER_PORT"):
-            return f"torch-{env['MASTER_ADDR']}-{env['MASTER_PORT']}"
-    if "OMPI_COMM_WORLD_RANK" in env and (
-        job := env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")
-    ):
-        return f"mpi-{job}"
-    if job := env.get("SLURM_JOB_ID"):
-        return f"slurm-{job}"
-    return None
+def command_rank(env: Mapping[str, str], argv: Sequence[str]) -> int | None:
+    """The rank of a command that has yet to report. A launcher only inherits one, from srun or from its pod."""
+    return None if _stem(argv) in _LAUNCHERS or launchers.rank_is_the_pods(env) else launcher_rank(env)
 
 
-def group_name(env: Mapping[str, str]) -> str:
-    return env.get("HEARTBEAT_GROUP", "").strip() or launcher_group(env) or "default"
+def group_name(env: Mapping[str, str], argv: Sequence[str] | None = None) -> str:
+    """`argv` is this process's own, unless given."""
+    script = _stem(sys.orig_argv if argv is None else argv)
+    return env.get("HEARTBEAT_GROUP", "").strip() or launchers.job_name(env, script) or "default"
 
 
 def worker_name(env: Mapping[str, str], rank: int | None, argv: Sequence[str]) -> str:
@@ -80,12 +53,15 @@ def in_lockstep(env: Mapping[str, str], otherwise: bool) -> bool:
 
 def default_name(argv: Sequence[str]) -> str:
     """`train-node1` for `python -u train.py --lr 1`: the same for each start of that command on that host."""
+    return f"{_stem(argv) or 'worker'}-{os.uname().nodename.partition('.')[0]}"
+
+
+def _stem(argv: Sequence[str]) -> str:
     program = os.path.basename(argv[0]) if argv else ""
     if program.startswith(("python", "pypy")) or program in _SHELLS:
         program = _script(argv[1:]) or program
     stem = program.removesuffix(".py").removesuffix(".sh")
-    stem = "".join(c if c.isalnum() or c in "._-" else "-" for c in stem).strip("-")
-    return f"{stem[:80] or 'worker'}-{os.uname().nodename.partition('.')[0]}"
+    return "".join(c if c.isalnum() or c in "._-" else "-" for c in stem).strip("-")[:80]
 
 
 def _script(arguments: Sequence[str]) -> str:
@@ -100,11 +76,3 @@ def _script(arguments: Sequence[str]) -> str:
         elif word == "-" or (word.endswith("c") and not word.startswith("--")):
             break  # The program's text follows, which makes no name.
     return ""
-
-
-def _count(env: Mapping[str, str], keys: str) -> int | None:
-    for key in keys.split():
-        text = env.get(key, "").strip()
-        if text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= _LARGEST_COUNT:
-            return int(text)
-    return None

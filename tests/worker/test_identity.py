@@ -1,15 +1,20 @@
 import os
+import subprocess
 
 import pytest
 
 from heartbeat.core.model.observation import Role
-from heartbeat.worker import identity
-from tests.harness import until
+from heartbeat.worker import identity, launchers
+from tests.harness import need, until
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
 TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "n1", "MASTER_PORT": "29500"}
 SLURM = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77"}
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "8", "PMIX_NAMESPACE": "job9"}
+MPICH = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4"}
+LIGHTNING = {"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "n1", "MASTER_PORT": "7"}
+POD = {"RANK": "1", "WORLD_SIZE": "4", "PET_NODE_RANK": "1", "MASTER_ADDR": "n1", "MASTER_PORT": "7"}
+UUID = "3f2a9c1b-7d41-4c0e-9a55-0b8e6d2f1c77"
 HOST = os.uname().nodename.partition(".")[0]
 
 
@@ -22,13 +27,64 @@ HOST = os.uname().nodename.partition(".")[0]
         (SLURM, (1, 1, "slurm-77")),
         (SLURM | TORCHRUN, (2, 0, "torch-n1-29500")),
         (SLURM | MPI, (3, None, "mpi-job9")),
+        (SLURM | MPICH, (5, 1, "slurm-77")),
+        (SLURM | {"PMI_RANK": "5", "PMI_SIZE": "8"}, (1, 1, "slurm-77")),
+        (SLURM | {"SLURM_PROCID": "0"}, (None, None, "slurm-77")),
+        (SLURM | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0"}, (0, 1, "slurm-77")),
+        (LIGHTNING, (1, 1, "torch-n1-7")),
+        (LIGHTNING | {"NODE_RANK": "1"}, (None, 1, "torch-n1-7")),
+        (POD, (1, None, "torch-n1-7")),
+        (POD | LIGHTNING | {"NODE_RANK": "1", "LOCAL_RANK": "0"}, (None, 0, "torch-n1-7")),
+        (POD | TORCHRUN | {"NODE_RANK": "1"}, (2, 0, "torch-n1-29500")),
+        (TORCHRUN | {"MASTER_ADDR": "127.0.0.1"}, (2, 0, f"torch-{os.uname().nodename}-29500")),
+        (TORCHRUN | {"MASTER_ADDR": "algo-1", "TRAINING_JOB_NAME": "bert-7"}, (2, 0, "bert-7")),
         ({"RANK": "2"}, (None, None, None)),
         ({"RANK": "-1", "WORLD_SIZE": "4"}, (None, None, None)),
         ({"SLURM_PROCID": "²"}, (None, None, None)),
     ],
 )
 def test_the_innermost_launcher_gives_rank_and_group(env, expected):
-    assert (identity.launcher_rank(env), identity.local_rank(env), identity.launcher_group(env)) == expected
+    assert (identity.launcher_rank(env), identity.local_rank(env), launchers.job_name(env)) == expected
+
+
+def test_deepspeed_names_the_size_of_a_node_in_its_own_way():
+    assert launchers.placement({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_SIZE": "4"}).local_world_size == 4
+
+
+@pytest.mark.parametrize(
+    ("env", "group"),
+    [
+        (TORCHRUN | {"TORCHELASTIC_RUN_ID": UUID}, "train-3f2a9c1b"),
+        (TORCHRUN | {"TORCHELASTIC_RUN_ID": "exp"}, "exp"),
+        (MPI | {"OMPI_NUM_APP_CTX": "1"}, "train-mpi-job9"),
+        (MPI | {"OMPI_NUM_APP_CTX": "2"}, "mpi-job9"),
+    ],
+)
+def test_a_job_with_a_random_id_is_named_after_its_script(env, group):
+    assert identity.group_name(env, ["python", "-u", "jobs/train.py"]) == group
+
+
+@pytest.mark.parametrize(
+    ("env", "command", "rank"),
+    [(SLURM, "python train.py", 1), (SLURM, "torchrun train.py", None), (POD, "sh start.sh", None)],
+)
+def test_a_launcher_is_not_named_after_a_rank_that_it_inherited(env, command, rank):
+    assert identity.command_rank(env, command.split()) == rank
+
+
+def test_the_ranks_of_each_real_mpich_job_share_a_group(lab):
+    script = lab.script("""
+        import os
+        from heartbeat.worker import identity
+        os.write(1, f"{identity.launcher_rank(os.environ)} {identity.group_name(os.environ)}\\n".encode())
+    """)
+    command = need("mpiexec.mpich"), "-hosts", "127.0.0.1", "-n", "2", *script
+    jobs = [lab.spawn(*command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    said = [dict(line.split() for line in job.stdout) for job in jobs]
+    assert [sorted(ranks) for ranks in said] == [["0", "1"]] * 2
+    [[first], [second]] = [set(ranks.values()) for ranks in said]
+    assert first.startswith("job-mpi-")
+    assert first != second
 
 
 @pytest.mark.parametrize(
