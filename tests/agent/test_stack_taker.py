@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import time
 
 import pytest
 
-from heartbeat.agent.stacks import py_spy
+from heartbeat.agent.stacks import lent_reads, py_spy
 from heartbeat.agent.stacks.location import locate
 from heartbeat.agent.stacks.py_spy import StackTaker
 from heartbeat.cli.render.folding import fold_stacks, only_threads
@@ -100,6 +101,23 @@ def test_ptrace_denied(lab):
     said = lab.spawn(*drop, *lab.script(reader, "reader.py"), stdout=subprocess.PIPE, text=True).stdout.read()
     assert said.startswith(f"1 not allowed to read process {child.pid} (ptrace is denied)")
     assert "--cap-add SYS_PTRACE" in said
+
+
+def test_under_yama_the_agent_reads_for_py_spy_and_for_that_process_only(lab, monkeypatch):
+    served = []
+    serve = lent_reads._serve
+    monkeypatch.setattr(lent_reads, "_serve", lambda *arguments: served.append(serve(*arguments)))
+    monkeypatch.setattr(py_spy, "_yama_scope", lambda: 1)
+    script = lab.script(f"{TRACEABLE}; import time\ntime.sleep(600)")
+    child, other = lab.spawn(*script), lab.spawn(*script)
+    take_until("job.py:2", child.pid)
+    assert len(served) > 10
+
+    reads = "import ctypes, sys; v = (ctypes.c_ulong * 2)(0, 1); libc = ctypes.CDLL(None, use_errno=True)"
+    reads += f"; libc.process_vm_readv({other.pid}, v, 1, v, 1, 0); sys.exit(ctypes.get_errno())"
+    refused = lent_reads.run_with_reads_of(child.pid, lambda: subprocess.call([sys.executable, "-c", reads]))
+    assert refused == errno.EPERM
+    assert subprocess.call([sys.executable, "-c", reads]) == errno.EFAULT, "later children have no filter"
 
 
 def test_a_torn_read_is_tried_again_and_a_huge_one_is_cut(lab, monkeypatch):

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from heartbeat.agent.stacks.lent_reads import run_with_reads_of
 from heartbeat.agent.stacks.location import locate
 from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
 from heartbeat.core.text import printable, quote
@@ -150,14 +151,7 @@ def _dump(process: Process, deadline: float) -> list[Thread]:
     # A process that is not paused can change a stack under the reader, so a failure is worth another try.
     for _ in range(_ATTEMPTS):
         try:
-            # The exit status is of no use: under `run`, the supervisor may reap it first.
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=max(deadline - time.monotonic(), 0),
-                start_new_session=True,
-            )
+            done = _run(command, process.pid, deadline)
             threads = msgspec.json.decode(done.stdout, type=list[_SpyThread])
             return [_thread(process.pid, thread) for thread in threads]
         except subprocess.TimeoutExpired:
@@ -180,6 +174,28 @@ def _dump(process: Process, deadline: float) -> list[Thread]:
                 f"process {process.pid} ({quote(process.command)}) is not Python, so only its state is shown"
             )
     raise _Unreadable(f"py-spy failed on process {process.pid}: {printable(complaint, _TEXT) or 'no output'}")
+
+
+def _run(command: list[str], pid: int, deadline: float) -> subprocess.CompletedProcess[bytes]:
+    """The exit status is of no use: under `run`, the supervisor may reap it first."""
+
+    def start() -> subprocess.CompletedProcess[bytes]:
+        timeout = max(deadline - time.monotonic(), 0)
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, start_new_session=True
+        )
+
+    if _yama_scope() == 1:
+        with contextlib.suppress(OSError):  # It is no descendant of ours, and py-spy will say so.
+            return run_with_reads_of(pid, start)
+    return start()
+
+
+def _yama_scope() -> int:
+    try:
+        return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
+    except OSError:
+        return 0
 
 
 def _runs_python(pid: int) -> bool:
@@ -214,11 +230,9 @@ def _py_spy() -> str:
 def _remedy() -> str:
     if sys.platform == "darwin":
         return "run the agent as root"
-    yama = ""
-    with contextlib.suppress(OSError):
-        if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0":
-            yama = " with `sysctl kernel.yama.ptrace_scope=0`"
+    yama = " with `sysctl kernel.yama.ptrace_scope=0`" if _yama_scope() else ""
+    beneath = "start it beneath `heartbeat run`, or " if _yama_scope() == 1 else ""
     return (
-        f"run the agent as the worker's user{yama}, or give it CAP_SYS_PTRACE "
+        f"{beneath}run the agent as the worker's user{yama}, or give it CAP_SYS_PTRACE "
         "(Docker: --cap-add SYS_PTRACE; Kubernetes: securityContext.capabilities.add)"
     )
