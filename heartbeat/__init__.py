@@ -1,5 +1,6 @@
 """Tells which worker is in trouble, since when, and why."""
 
+from heartbeat.instrument.loader import auto
 from heartbeat.worker.calls import backlog, beat, checkpoint, fail, init, should_stop
 from heartbeat.worker.phases import idle, phase
 from heartbeat.worker.tracking import track
@@ -10,6 +11,7 @@ __all__ = [
     "Fleet",
     "HeartbeatError",
     "Watchdog",
+    "auto",
     "backlog",
     "beat",
     "checkpoint",

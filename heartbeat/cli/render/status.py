@@ -11,6 +11,7 @@ from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, TABLE, Flag, State
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import count, fold
+from heartbeat.instrument.status import IN_FORCE, OFF
 
 ROWS = 30  # Beyond this, workers that are alike share a row.
 _SENTENCES = 8
@@ -33,6 +34,8 @@ def status_lines(terminal: Terminal, status: Status, now: float, rows: int | Non
     """With `rows` None, nothing is folded or left out."""
     lines = _headlines(terminal, status, None if rows is None else _SENTENCES)
     lines += terminal.hang("", _tally(status))
+    for line in _adapters(status.workers):
+        lines += terminal.hang("", line)
     if status.workers:
         lines += [Text(), *worker_table(terminal, status.workers, now, rows)]
     return lines
@@ -86,6 +89,17 @@ def _tally(status: Status) -> Text:
     parts = [state_text(s, f"{counts[s]:,} {s}") for s in sorted(counts, key=lambda s: -TABLE[s].urgency)]
     total = f"{len(status.workers):,} worker" + ("s" if status.workers[1:] else "")
     return Text.assemble(plain(f"{total} in {where}: "), Text(", ").join(parts))
+
+
+def _adapters(workers: Iterable[Worker]) -> list[Text]:
+    """Said once, since most workers of a fleet have the same ones."""
+    on: set[str] = set()
+    off: dict[str, str] = {}
+    for worker in workers:
+        on.update(filter(None, worker.attributes.get(IN_FORCE, "").split(", ")))
+        off |= {key.removeprefix(OFF): why for key, why in worker.attributes.items() if key.startswith(OFF)}
+    lines = [plain(f"Adapters: {', '.join(sorted(on)[:ROWS])}", "dim")] if on else []
+    return lines + [plain(f"The {name} adapter is off: {off[name]}", "yellow") for name in sorted(off)[:ROWS]]
 
 
 def _alike(workers: Iterable[Worker]) -> list[list[Worker]]:
@@ -144,7 +158,10 @@ def _detail(batch: list[Worker]) -> Text:
     if restarts := sum(worker.restarts for worker in batch):
         parts.append(plain(count(restarts, "restart")))
     if len(batch) == 1:
-        parts += [plain(f"{name}: {value}", "dim") for name, value in sorted(first.attributes.items())]
+        own = {
+            key: text for key, text in first.attributes.items() if key != IN_FORCE and not key.startswith(OFF)
+        }
+        parts += [plain(f"{name}: {value}", "dim") for name, value in sorted(own.items())]
     return Text("; ").join(part for part in parts if part)
 
 

@@ -77,7 +77,9 @@ def _pid(seen: Observation) -> int:
 class Merger:
     """Joins all that is seen of one process, and remembers which parts went into which worker."""
 
-    def __init__(self, launcher_name: str = "", keep_group: bool = False) -> None:
+    def __init__(self, launcher_name: str = "", keep_group: bool = False, advice: str = "") -> None:
+        """`advice` is the status of a command from which, and from beneath which, nothing reports."""
+        self._advice = advice
         self._launcher_name, self._keep_group = launcher_name, keep_group
         self._wholes: dict[str, str] = {}  # The incarnation that each absorbed record belongs to.
         self._owner = ""  # The incarnation that evidence is about.
@@ -120,7 +122,11 @@ class Merger:
                 process = with_record(process, record, now)
             if process.role is Role.COMMAND:
                 process = self._identify(process, record is not None, workers)
-            merged.append(with_evidence(process, evidence) if process.incarnation == self._owner else process)
+            if process.incarnation == self._owner:
+                process = with_evidence(process, evidence)
+            if process.role is Role.COMMAND and not (record or workers or process.expects_progress):
+                process = replace(process, status=process.status or self._advice)
+            merged.append(process)
         return merged + workers
 
     def _identify(self, command: Observation, reports: bool, workers: Sequence[Observation]) -> Observation:

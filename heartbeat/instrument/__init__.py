@@ -1,0 +1,1 @@
+"""Private: `--auto`, which makes frameworks report with no change to the job."""

@@ -1,0 +1,55 @@
+"""The one thread that the adapters of a process share. It starts when first needed, and a fork drops its calls."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_LONGEST_SLEEP = 0.25  # How soon a call that was added meanwhile is noticed.
+
+
+class _Repeated:
+    def __init__(self, seconds: float, call: Callable[[], object]) -> None:
+        self.seconds, self.call = seconds, call
+        self.due = time.monotonic() + seconds
+
+
+_calls: dict[_Repeated, None] = {}
+_threads: dict[int, threading.Thread] = {}  # By pid.
+
+
+def every(seconds: float, call: Callable[[], object]) -> Callable[[], None]:
+    """`call` must not raise. The result cancels it."""
+    repeated = _Repeated(seconds, call)
+    _calls[repeated] = None
+    thread = threading.Thread(target=_run, name="heartbeat", daemon=True)
+    if _threads.setdefault(os.getpid(), thread) is thread:
+        thread.start()
+    return lambda: _calls.pop(repeated, None)
+
+
+def _run() -> None:
+    # A signal that the kernel gave to this thread would not interrupt the call that the job is blocked in.
+    if threading.get_native_id() != os.getpid():  # Under gevent, this "thread" is the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    while True:
+        for repeated in list(_calls):
+            if repeated.due <= time.monotonic() and repeated in _calls:
+                repeated.call()
+                repeated.due = time.monotonic() + repeated.seconds
+        now = time.monotonic()
+        time.sleep(max(min([_LONGEST_SLEEP, *(repeated.due - now for repeated in list(_calls))]), 0))
+
+
+def _after_fork() -> None:
+    _calls.clear()
+    _threads.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
