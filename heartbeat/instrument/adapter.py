@@ -113,9 +113,11 @@ class Adapter:
         flags = getattr(getattr(original, "__code__", None), "co_flags", 0)
         return functools.wraps(original)(wait if flags & _COROUTINE_FLAG else call)
 
-    def every(self, seconds: float, function: Callable[[], object]) -> Callable[[], None]:
+    def every(
+        self, seconds: float, function: Callable[[], object], uneven: bool = False
+    ) -> Callable[[], None]:
         """Call it again and again on the adapters' thread, in this process only. The result cancels that."""
-        cancel = timer.every(seconds, self.guard(function))
+        cancel = timer.every(seconds, self.guard(function), uneven)
         self.on_off(cancel)
         return cancel
 

@@ -12,21 +12,28 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 _LONGEST_SLEEP = 0.25  # How soon a call that was added meanwhile is noticed.
+_MODULUS = 2**31 - 1
 
 
 class _Repeated:
-    def __init__(self, seconds: float, call: Callable[[], object]) -> None:
+    def __init__(self, seconds: float, call: Callable[[], object], uneven: bool) -> None:
         self.seconds, self.call = seconds, call
-        self.due = time.monotonic() + seconds
+        self._random = 1 if uneven else 0  # The `random` module's state is the job's.
+        self.schedule()
+
+    def schedule(self) -> None:
+        self._random = self._random * 48271 % _MODULUS
+        factor = 0.5 + self._random / _MODULUS if self._random else 1
+        self.due = time.monotonic() + self.seconds * factor
 
 
 _calls: dict[_Repeated, None] = {}
 _threads: dict[int, threading.Thread] = {}  # By pid.
 
 
-def every(seconds: float, call: Callable[[], object]) -> Callable[[], None]:
-    """`call` must not raise. The result cancels it."""
-    repeated = _Repeated(seconds, call)
+def every(seconds: float, call: Callable[[], object], uneven: bool = False) -> Callable[[], None]:
+    """`call` must not raise. The result cancels it. `uneven` intervals cannot keep time with the job's steps."""
+    repeated = _Repeated(seconds, call, uneven)
     _calls[repeated] = None
     thread = threading.Thread(target=_run, name="heartbeat", daemon=True)
     if _threads.setdefault(os.getpid(), thread) is thread:
@@ -42,7 +49,7 @@ def _run() -> None:
         for repeated in list(_calls):
             if repeated.due <= time.monotonic() and repeated in _calls:
                 repeated.call()
-                repeated.due = time.monotonic() + repeated.seconds
+                repeated.schedule()
         now = time.monotonic()
         time.sleep(max(min([_LONGEST_SLEEP, *(repeated.due - now for repeated in list(_calls))]), 0))
 
