@@ -4,6 +4,9 @@ DDP starts each bucket's all-reduce as backward goes along, and waits for all of
 autograd runs when the pass is over. Callbacks run in the order in which they were queued. One queued at the
 very start of backward therefore runs when this rank has done all its own work and is about to wait, and one
 that it queues in turn runs when the wait is over. No gradient, parameter or communication hook is touched.
+
+`torch.compile` may trace a module's hooks into its graph, where ours cannot run and must not break it. They
+then do nothing, and hooks on a few parameters, which autograd calls outside the graph, notice backward instead.
 """
 
 import dataclasses
@@ -11,11 +14,12 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 
-from heartbeat.worker import reporter
+from heartbeat.worker import lockstep, reporter
 from heartbeat.worker.lockstep import StepMarks
 from heartbeat.worker.record.writer import complain
 
@@ -24,7 +28,11 @@ __all__ = ["attach"]
 Model = TypeVar("Model")
 
 _DEEPEST_OUTPUT = 4
+_WATCHED_PARAMETERS = 8  # Several, since some may get no gradient.
 _probes: "weakref.WeakKeyDictionary[Any, _Probe]" = weakref.WeakKeyDictionary()
+_training = (
+    threading.local()
+)  # Has `rank` in a thread that runs a model. Other threads' waits hold up no step.
 
 
 def attach(model: Model) -> Model:
@@ -46,15 +54,30 @@ def attach(model: Model) -> Model:
 class _Hook:
     """Keeps our faults from the job, and stays behind when the model is pickled or copied."""
 
-    def __init__(self, action: Callable[..., None]) -> None:
+    def __init__(self, action: Callable[..., None], when_traced: Callable[[], None] = lambda: None) -> None:
         self._action = torch.compiler.disable(functools.partial(_guarded, action))
 
+        # The compiler calls such a function itself, once, and leaves it out of the graph.
+        @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+        def traced() -> bool:
+            _guarded(when_traced)
+            return True
+
+        self._traced = traced
+
     def __call__(self, *arguments: Any) -> None:
-        self._action(*arguments)
+        if torch.compiler.is_dynamo_compiling():
+            self._traced()
+        else:
+            self._action(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A built-in that takes any arguments and does nothing, so that loading the model needs no heartbeat.
         return getattr, ((), "__init__")
+
+
+# Called from code that is not being traced, a hook runs as it is. Else it would be compiled on its own.
+skip_code(_Hook.__call__.__code__)
 
 
 def _guarded(action: Callable[..., None], *arguments: Any) -> None:
@@ -94,16 +117,19 @@ class _Probe:
         self._forward: list[reporter.OpenPhase] = []
         self._backward: reporter.OpenPhase | None = None
         self._count: Callable[[], int] | None = None
+        self._module, self._traced = weakref.ref(module), False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            rank.join(torch.distributed.get_rank(), torch.distributed.get_world_size())
+            lockstep.join(torch.distributed.get_rank(), torch.distributed.get_world_size())
             group = getattr(module, "process_group", None) or torch.distributed.group.WORLD
             self._count = _collective_counter(group)
+            _time_waits()
         if self._distributed and hasattr(module, "_sync_buffers"):
             module._sync_buffers = _BufferSync(module, rank)
         module.register_forward_pre_hook(_Hook(self._before_forward))
-        module.register_forward_hook(_Hook(self._after_forward), always_call=True)
+        module.register_forward_hook(_Hook(self._after_forward, self._watch_parameters), always_call=True)
 
     def _before_forward(self, *_: Any) -> None:
+        _training.rank = self.rank
         self._sample()
         self._forward.append(self._reporter.enter("forward"))
 
@@ -120,11 +146,25 @@ class _Probe:
         for node in {tensor.grad_fn for tensor in _tensors(output)} - {None}:
             node.register_prehook(begin)
 
-    def _begin_backward(self, forward: reporter.OpenPhase, thread: int, synchronizes: bool, _: Any) -> None:
+    def _watch_parameters(self) -> None:
+        if self._traced:
+            return
+        self._traced, module, thread = True, self._module, threading.get_native_id()
+
+        def accumulated(_: Any) -> None:
+            self._begin_backward(None, thread, getattr(module(), "require_backward_grad_sync", True), None)
+
+        trained = [parameter for parameter in cast(Any, module()).parameters() if parameter.requires_grad]
+        for parameter in trained[:: -max(len(trained) // _WATCHED_PARAMETERS, 1)]:
+            parameter.register_post_accumulate_grad_hook(_Hook(accumulated))
+
+    def _begin_backward(
+        self, forward: reporter.OpenPhase | None, thread: int, synchronizes: bool, _: Any
+    ) -> None:
         if self._backward is not None and self._backward.open:
             return  # Another output of the same pass.
         # On a GPU this is one of autograd's threads, which knows nothing of the caller's open phases.
-        parent = self._reporter.open_frame() or forward.parent
+        parent = self._reporter.open_frame() or (forward.parent if forward else None)
         self._sample()
         self._backward = frame = self._reporter.open("backward", None, parent, thread)
         finish = functools.partial(_guarded, self._end_backward, frame, thread, synchronizes)
@@ -160,6 +200,25 @@ class _Probe:
     def _sample(self) -> None:
         if self._count is not None:
             self.rank.count_collectives(self._count())
+
+
+@functools.cache
+def _time_waits() -> None:
+    """FSDP2, pipelines and the job's own collectives wait in `Work.wait`. DDP's reducer does not."""
+    original = torch.distributed.Work.wait
+
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        rank = None if torch.compiler.is_dynamo_compiling() else getattr(_training, "rank", None)
+        if rank is None:
+            return original(*args, **kwargs)
+        rank.time_wait(1)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            rank.time_wait(-1)
+
+    skip_code(wait.__code__)
+    torch.distributed.Work.wait = functools.wraps(original)(wait)
 
 
 def _collective_counter(group: Any) -> Callable[[], int] | None:

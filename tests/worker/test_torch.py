@@ -99,6 +99,32 @@ def test_attach(stage):
     """)
     assert (stage.one().step, stage.phases()) == (9, [])
 
+    # Hooks that are traced into one whole graph neither break it nor miss its backward passes.
+    backwards = stage.one().phases["backward"].completed
+    worker.run("""
+        def whole(module):
+            return torch.compile(module, backend="eager", fullgraph=True)
+
+        def attached_first():
+            return whole(heartbeat.torch.attach(torch.nn.Linear(2, 2)))
+
+        for make in (attached_first, lambda: heartbeat.torch.attach(whole(torch.nn.Linear(2, 2)))):
+            graph = make()
+            for _ in range(2):
+                graph(torch.ones(2)).sum().backward()
+    """)
+    assert (stage.one().phases["backward"].completed, stage.phases()) == (backwards + 4, [])
+
+    # A wait outside DDP's reducer, as all of FSDP2's are, is not taken for computing.
+    before = stage.one()
+    worker.run("""
+        future = torch.futures.Future()
+        threading.Timer(0.5, future.set_result, [None]).start()
+        torch._C._distributed_c10d._create_work_from_future(future).wait()
+        loss_of(model).backward()
+    """)
+    assert stage.one().wait_seconds - before.wait_seconds > 0.3
+
     # Errors in forward and in backward leave no phase open.
     worker.run("""
         plain = heartbeat.torch.attach(torch.nn.Linear(2, 2))

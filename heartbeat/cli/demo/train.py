@@ -13,7 +13,7 @@ import sys
 import time
 
 import heartbeat
-from heartbeat.worker.lockstep import StepMarks
+from heartbeat.worker.lockstep import StepMarks, join
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 _WORK_SECONDS = 0.05
@@ -63,7 +63,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)
     peers, weight = Peers(), 0.0
     rank = StepMarks()  # What heartbeat.torch.attach() drives in a real job.
-    rank.join(RANK, SIZE)
+    join(RANK, SIZE)
     peers.mean(0, 0.0)
     for step in itertools.count(1):
         with heartbeat.phase("data", timeout=5):
