@@ -4,24 +4,17 @@ Peers die of a reset connection within milliseconds, and the launcher kills the 
 close are not to be trusted, so the manner of death moves each one earlier or later before they are compared.
 """
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from heartbeat.core.diagnosis import summary
-from heartbeat.core.diagnosis.finding import Finding, accuse, is_down
-from heartbeat.core.diagnosis.laggards import laggards, stopped_at
+from heartbeat.core.diagnosis import evidence, summary
+from heartbeat.core.diagnosis.finding import Finding, accuse, is_down, lost_a_peer
 from heartbeat.core.model.states import ENDED, State
 from heartbeat.core.model.verdict import Member
 
 _SIGABRT = 6  # How a communication library's own thread gives up.
 _ASKED_TO_END = frozenset({1, 2, 15})  # SIGHUP, SIGINT, SIGTERM: what launchers send.
-_LOST_PEER = re.compile(
-    r"connection ?(reset|closed|aborted|refused)|broken ?pipe|by peer|remote process exited|socket ?timeout"
-    r"|Dist(Backend|Network|Store)Error|gloo[/:]|timed out waiting|collective operation timeout|EOFError",
-    re.IGNORECASE,
-)
 _AT_ONCE = 0.002
 _IN_FLIGHT = 0.5  # How long another host's report of an earlier death may be on its way.
 _HUNG = 2.0  # A rank that stood still for so long before a peer gave up was hanging.
@@ -57,12 +50,14 @@ class FirstFailure:
                 return self._found
             self._before = Finding()
         accused = [current.get(culprit.report.incarnation, culprit) for culprit in self._before.culprits]
-        if any(rank.alone().state is State.HEALTHY for rank in accused):
+        if any(map(_has_recovered, accused, self._before.culprits)):
             self._before = Finding()
         if not self._before.state:
             self._found = _blame(ranks, dead, partial, now)
             return self._found
-        alive = accused and all(rank.report.state not in ENDED for rank in accused)
+        alive = (
+            accused and not self._before.deadlock and all(rank.report.state not in ENDED for rank in accused)
+        )
         sentence = summary.failures(accused, now) if alive else self._before.sentence
         self._found = self._before = replace(self._before, state=State.CRASHED, sentence=sentence, awaited=())
         return self._found
@@ -76,12 +71,18 @@ def began_at(member: Member) -> float:
     return member.seen_at - member.report.age
 
 
+def _has_recovered(rank: Member, accused: Member) -> bool:
+    """One that only its peers found overdue was healthy by its own account, and must have moved since."""
+    moved = accused.report.state is not State.HEALTHY or rank.stopped_at() > accused.stopped_at() + _HUNG
+    return rank.alone().state is State.HEALTHY and moved
+
+
 def _blame(ranks: Sequence[Member], dead: Sequence[Member], partial: bool, now: float) -> Finding:
     first = _first_to_die(dead)
     if _is_consequence(first[0]) and (cause := _cause(ranks, min(dead, key=died_at), partial, now)):
         return replace(cause, state=State.CRASHED)
     sentence = summary.failures(first, now)
-    if _lost_a_peer(first[0]) or (partial and len(ranks) > 1 and _is_consequence(first[0])):
+    if lost_a_peer(first[0]) or (partial and len(ranks) > 1 and _is_consequence(first[0])):
         return Finding(state=State.CRASHED, sentence=f"{sentence}; the cause lies with another rank")
     elsewhere = any(rank.host != first[0].host and rank.report.state not in ENDED for rank in ranks)
     if elsewhere and _is_consequence(first[0]) and now - died_at(first[0]) < _IN_FLIGHT:
@@ -95,13 +96,13 @@ def _cause(ranks: Sequence[Member], gave_up: Member, partial: bool, now: float) 
     """What made a rank give up on its peers, if it was no death."""
     if down := [rank for rank in ranks if rank.report.state not in ENDED and is_down(rank)]:
         return accuse(down, now)
-    if not _lost_a_peer(gave_up):
+    if not lost_a_peer(gave_up):
         return None
     then = died_at(gave_up)
     if left := [rank for rank in ranks if rank.report.state is State.FINISHED and died_at(rank) <= then]:
         return accuse(left, now) if 2 * len(left) <= len(ranks) else None
-    behind = [] if partial else laggards(ranks)
-    if behind and all(not rank.report.raised and then - stopped_at(rank) > _HUNG for rank in behind):
+    behind = [] if partial else evidence.build(ranks).roots
+    if behind and all(not rank.report.raised and then - rank.stopped_at() > _HUNG for rank in behind):
         sentence = f"{summary.who(behind)} {summary.stuck(behind, now)} until its peers gave up"
         return Finding(sentence=sentence, culprits=tuple(behind))
     return None
@@ -120,13 +121,9 @@ def _first_to_die(dead: Sequence[Member]) -> list[Member]:
     ]
 
 
-def _lost_a_peer(member: Member) -> bool:
-    return member.report.raised and _LOST_PEER.search(member.report.reason) is not None
-
-
 def _is_consequence(member: Member) -> bool:
     """Whether such a death usually follows another rank's failure."""
-    return member.report.signal in (_SIGABRT, *_ASKED_TO_END) or _lost_a_peer(member)
+    return member.report.signal in (_SIGABRT, *_ASKED_TO_END) or lost_a_peer(member)
 
 
 def _own_way(member: Member) -> bool:
@@ -135,7 +132,7 @@ def _own_way(member: Member) -> bool:
 
 def _handicap(member: Member) -> float:
     report = member.report
-    if _lost_a_peer(member):
+    if lost_a_peer(member):
         return 5.0
     if report.signal in _ASKED_TO_END:
         return 1.0

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from heartbeat.core.diagnosis import summary
-from heartbeat.core.diagnosis.finding import UNDECIDED, Finding
+from heartbeat.core.diagnosis.finding import MOST_AWAITED, UNDECIDED, Finding
 from heartbeat.core.diagnosis.first_failure import began_at, died_at
-from heartbeat.core.diagnosis.laggards import quiet, stopped_at
 from heartbeat.core.diagnosis.lockstep import Lockstep, missing_ranks
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.states import ENDED, FAILING, TABLE, Flag, State
@@ -14,11 +13,11 @@ from heartbeat.core.model.verdict import Diagnosis, Member, Verdict
 from heartbeat.core.progress.numeric import describe
 from heartbeat.core.text import count, fold, natural, printable
 
-_MOST_AWAITED = 8
 _AT_REST = 1.0  # A rank that has been quiet for so long is taken to have stopped with the culprit...
 _LONGEST_STEP = 10.0  # ...unless it went on for longer than this without it.
 _SPREAD = 5.0  # How long to wait for a report that might show an earlier NaN.
 _RECENT_RESTART = 600.0
+_HOLDS_UP = "stands still while its peers wait for it"
 _MAY_WAIT = frozenset({State.STARTING, State.HEALTHY, State.STALLED})
 _WELL = (State.SUSPECT, State.DRAINING, State.HEALTHY, State.WAITING, State.STARTING, State.IDLE)
 
@@ -84,6 +83,7 @@ class Diagnoser:
             verdicts=verdicts,
             missing=missing,
             unsettled=undecided or finding != Finding(),
+            deadlock=finding.deadlock,
         )
 
     def _nonfinite(self, members: Sequence[Member], now: float) -> tuple[list[str], str, bool]:
@@ -150,15 +150,16 @@ def _current(ranks: list[Member]) -> list[Member]:
 
 
 def _excuses(ranks: list[Member], finding: Finding) -> dict[str, Verdict]:
-    """The verdicts on the ranks that have stopped through no fault of their own."""
+    """The verdicts that differ from the ranks' own. Most are on those that stopped through no fault of theirs."""
     ahead_of = () if finding.reprieve else (*finding.culprits, *finding.awaited)
-    names = [*(member.name for member in ahead_of), *finding.absent]
+    names = [*(member.name for member in ahead_of), *finding.absent, *finding.unseen]
     if not names and not finding.reprieve:
         return {}
-    waiting_for = tuple(sorted(names, key=natural)[:_MOST_AWAITED])
-    reason = f"waiting for {fold(names, 4)}"
+    everyone = tuple(sorted(names, key=natural)[:MOST_AWAITED])
+    reasons = {everyone: f"waiting for {fold(names, 4)}"}
+    at_fault = {rank.name for rank in finding.culprits or (finding.awaited if finding.deadlock else ())}
     at_rest = min([_AT_REST, *(m.report.silence / 2 for m in ahead_of if m.report.state is State.STALLED)])
-    latest = max(map(stopped_at, ahead_of), default=float("inf")) + _LONGEST_STEP
+    latest = max(map(Member.stopped_at, ahead_of), default=float("inf")) + _LONGEST_STEP
     restarted = max(map(died_at, ahead_of), default=0.0) if finding.state is State.CRASHED else None
     named, verdicts = set(names), {}
     for rank in ranks:
@@ -169,13 +170,18 @@ def _excuses(ranks: list[Member], finding: Finding) -> dict[str, Verdict]:
         if not names or rank.name in named:
             if stalled and not finding.state:
                 verdicts[rank.name] = Verdict(State.HEALTHY, finding.reprieve or UNDECIDED, flags=own.flags)
+            elif not stalled and rank.name in at_fault and finding.state is State.STALLED:
+                verdicts[rank.name] = Verdict(State.STALLED, _HOLDS_UP, flags=own.flags)
         elif stalled or (
             rank.report.deadline
-            and quiet(rank) >= at_rest
-            and stopped_at(rank) <= latest
+            and rank.quiet() >= at_rest
+            and rank.stopped_at() <= latest
             and (restarted is None or began_at(rank) < restarted)
         ):
-            verdicts[rank.name] = Verdict(State.WAITING, reason, waiting_for, own.flags)
+            awaited = finding.edges.get(rank.name) or everyone
+            if awaited not in reasons:
+                reasons[awaited] = f"waiting for {fold(awaited, 4)}"
+            verdicts[rank.name] = Verdict(State.WAITING, reasons[awaited], awaited, own.flags)
     return verdicts
 
 

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from heartbeat.core.diagnosis.laggards import quiet
+from heartbeat.core.diagnosis.graph import Wait
 from heartbeat.core.model.states import TABLE, State
 from heartbeat.core.model.verdict import Member
+from heartbeat.core.model.waits import NONE
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import count, fold, natural, printable
 
 _MOST_TOLD = 2
 _DETAIL_LENGTH = 160
+_UNEVEN = ", as with uneven inputs"
 
 
 def who(members: Sequence[Member]) -> str:
@@ -34,14 +36,54 @@ def failures(members: Sequence[Member], now: float) -> str:
     return "; ".join(parts)
 
 
-def stuck(members: Sequence[Member], now: float) -> str:
+def stuck(members: Sequence[Member], now: float, *, line: bool = True) -> str:
     """`stuck in data for 12 s at train.py:44`, with as much of it as they have in common."""
     first = members[0].report
-    seconds = min((m.report.silence or quiet(m)) + max(now - m.seen_at, 0.0) for m in members)
+    seconds = min((m.report.silence or m.quiet()) + max(now - m.seen_at, 0.0) for m in members)
     phase = _shared(member.report.phase for member in members)
-    location = _shared(member.report.location for member in members)
+    location = _shared(member.report.location for member in members) if line else ""
     where = f" in {phase}" if phase else " at start-up" if first.progress_age is None else ""
     return f"stuck{where} for {spell(seconds)}" + (f" at {location}" if location else "")
+
+
+def undecided(ranks: Sequence[Member], why: str, now: float) -> str:
+    """Their line is given only if their stacks show no wait: that of a waiting rank leads the reader astray."""
+    line = all(rank.report.stack_wait == NONE for rank in ranks)
+    return f"{count(len(ranks), 'rank')} {stuck(ranks, now, line=line)}; {why}, so no culprit is named"
+
+
+def deadlock(circle: Sequence[Wait], deviant: Wait | None, mismatch: bool) -> str:
+    """`rank-1 called barrier at train.py:11 as operation 41; 2 ranks called all_reduce at train.py:13`."""
+    first = deviant or min(circle, key=lambda wait: (len(wait.ranks), natural(wait.ranks[0].name)))
+    others = sorted((wait for wait in circle if wait is not first), key=lambda wait: -len(wait.ranks))
+    shapes = len({wait.operation for wait in circle}) == 1
+
+    def call(wait: Wait) -> str:
+        many = wait is not first and len(wait.ranks) > 1
+        names = count(len(wait.ranks), "rank") if many else fold((rank.name for rank in wait.ranks), 4)
+        shape = f" of {wait.shape}" if shapes and wait.shape else ""
+        where = f" at {wait.location}" if wait.location else ""
+        return f"{names} called {wait.operation or 'a collective'}{shape}{where}"
+
+    parts = [call(first) + (f" as operation {first.number}" if mismatch else "")]
+    parts += map(call, others[:_MOST_TOLD])
+    if not mismatch:
+        parts.append("they wait for each other")
+    parts += _uneven(first, others[0]) or _uneven(others[0], first)
+    return "; ".join(parts) + ("" if deviant else "; either side may be wrong, so no culprit is named")
+
+
+def _uneven(done: Wait, stepping: Wait) -> list[str]:
+    """Says so if the ranks of one side ran out of data while those of the other began another step."""
+    names = fold((rank.name for rank in done.ranks), 4)
+    if any(rank.report.waits and rank.report.waits.exhausted for rank in stepping.ranks):
+        return []
+    if all(rank.report.waits and rank.report.waits.exhausted for rank in done.ranks):
+        return [f"uneven inputs: {names} ran out of data"]
+    # A loop over a plain generator does not show that it has ended. A barrier is what usually follows it.
+    if done.operation == "barrier" != stepping.operation and len(done.ranks) <= len(stepping.ranks):
+        return [f"uneven inputs, if {names} ran out of data"] if done.ranks[0].report.position.beats else []
+    return []
 
 
 def census(states: Counter[State], noun: str) -> str:
@@ -65,7 +107,7 @@ def _trouble(members: Sequence[Member], now: float) -> str:
             member.outage.reason if member.outage else "" for member in members
         )
     report = first.report
-    if report.state is State.STALLED:
+    if report.state in (State.STALLED, State.HEALTHY, State.STARTING):  # Its peers can find it overdue first.
         return stuck(members, now)
     if report.state is State.FROZEN:
         phase = _shared(member.report.phase for member in members)
@@ -74,7 +116,7 @@ def _trouble(members: Sequence[Member], now: float) -> str:
             "frozen" + (f" in {phase}" if phase else "") + (f" for {spell(seconds)}" if seconds >= 1 else "")
         )
     if report.state is State.FINISHED:
-        return "finished before the others"
+        return "finished before the others" + (_UNEVEN if report.position.beats else "")
     return report.state + _detail(member.report.reason for member in members)
 
 

@@ -51,6 +51,16 @@ class Member(Struct, frozen=True, kw_only=True, gc=False):
     since: float = 0.0
     straggler_factor: float | None = None
 
+    def quiet(self) -> float:
+        """How long it had been without progress when it was last reported."""
+        report = self.report
+        if report.progress_age is None:
+            return report.silence or report.age
+        return max(report.silence, report.progress_age)
+
+    def stopped_at(self) -> float:
+        return self.seen_at - self.quiet()
+
     def alone(self) -> Verdict:
         """The verdict that needs no look at the peers."""
         report = self.report

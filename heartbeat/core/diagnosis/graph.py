@@ -1,0 +1,79 @@
+"""The wait-for graph of a job that stands still.
+
+Each waiting rank points at the operation that it is in, and each operation at the ranks that have not entered
+it. Going through the operation keeps the graph as small as the job: 16,000 ranks in one all-reduce share one
+list of who is missing. Following the arrows from a waiting rank ends in one of three ways:
+
+- At a rank that waits for nobody, a root. It holds up all that lead to it.
+- In a circle. Ranks that entered different operations under one number form one too, since neither side has
+  entered the operation of the other.
+- At an operation that nobody in view is missing from. Then the network or a device holds it up, or a rank
+  that is out of view.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from heapq import nsmallest
+
+from heartbeat.core.model.verdict import Member
+from heartbeat.core.text import natural
+
+_MOST_TRIED = 8  # Each try is a pass over the graph.
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """One operation, the ranks that wait in it, and those that they wait for."""
+
+    ranks: list[Member] = field(default_factory=list)
+    awaited: list[Member] = field(default_factory=list)
+    operation: str = ""
+    shape: str = ""
+    location: str = ""
+    channel: object = None  # With `number`, known only from a rank's own counts.
+    number: int = 0
+    presumed: bool = False  # The ranks were not seen to wait; they have only come further than the awaited.
+
+
+class WaitGraph:
+    def __init__(self, waits: Iterable[Wait]) -> None:
+        self.waits = list(waits)
+        self._of: dict[str, list[Wait]] = {}  # By rank. With asynchronous operations it can be in several.
+        for wait in self.waits:
+            for rank in wait.ranks:
+                self._of.setdefault(rank.name, []).append(wait)
+        awaited = {rank.name: rank for wait in self.waits for rank in wait.awaited}
+        self.roots = [rank for name, rank in awaited.items() if name not in self._of]
+
+    def edges(self, most: int) -> dict[str, tuple[str, ...]]:
+        """For each waiting rank, some of those that it waits for directly."""
+        first = {wait: nsmallest(most, (r.name for r in wait.awaited), key=natural) for wait in self.waits}
+        return {
+            name: tuple(dict.fromkeys(other for wait in waits for other in first[wait]))[:most]
+            for name, waits in self._of.items()
+        }
+
+    def circle(self, without: Collection[str] = ()) -> list[Wait]:
+        """One circle of operations, if there is any that does not go through those ranks."""
+        arrows = {
+            wait: [later for r in wait.awaited if r.name not in without for later in self._of.get(r.name, ())]
+            for wait in self.waits
+        }
+        try:
+            TopologicalSorter(arrows).prepare()
+        except CycleError as error:
+            return list(dict.fromkeys(error.args[1]))
+        return []
+
+    def deviant(self, circle: list[Wait]) -> Wait | None:
+        """The operation of the minority that left the common path, if one stands out.
+
+        Without those ranks no circle would be left, so they are on this one. Of several operations for which
+        that holds, it is the one with the fewest ranks. If two have equally few, either could be wrong.
+        """
+        few = sorted((w for w in circle if 2 * len(w.ranks) < len(self._of)), key=lambda w: len(w.ranks))
+        if len(few) > _MOST_TRIED:
+            return None
+        able = [wait for wait in few if not self.circle(without={rank.name for rank in wait.ranks})]
+        return able[0] if able and all(len(wait.ranks) > len(able[0].ranks) for wait in able[1:]) else None
