@@ -15,6 +15,7 @@ from heartbeat.core.model.observation import Ending
 # Places in /proc/PID/stat, counted from the field after the command's name.
 STATE, THREADS, STARTED, _WCHAN, _EXIT_CODE = 0, 17, 19, 32, 49
 
+_PIDFD_OPEN = 434  # The system call's number, on all but three old architectures.
 # struct pidfd_info of linux/pidfd.h: a mask first and the wait status last.
 _PIDFD_INFO = struct.Struct("=Q52xi")
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -41,9 +42,19 @@ def is_stopped(pid: int) -> bool:
 
 def open_pidfd(pid: int) -> int | None:
     try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):  # macOS, an old kernel, or a seccomp filter.
+        return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else _pidfd_by_system_call(pid)
+    except OSError:  # An old kernel, or a seccomp filter.
         return None
+
+
+def _pidfd_by_system_call(pid: int) -> int | None:
+    """For a Python that was built against old kernel headers, as conda-forge's is."""
+    if sys.platform != "linux" or os.uname().machine.startswith(("alpha", "ia64", "mips")):
+        return None
+    import ctypes
+
+    descriptor: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+    return descriptor if descriptor >= 0 else None
 
 
 def has_ended(pidfd: int) -> bool:
