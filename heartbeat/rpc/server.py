@@ -9,15 +9,16 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
-from grpc_reflection.v1alpha import reflection
 
 from heartbeat.core import limits
 from heartbeat.core.errors import HeartbeatError, NotFoundError, RefusedError, UnavailableError, UsageError
+from heartbeat.rpc import standard
 from heartbeat.rpc.channels import DAEMON_MARK
 from heartbeat.rpc.guard import MEND, Guard
+from heartbeat.rpc.reflection import ReflectionService
 from heartbeat.system.logs import Repeats
 
-_HEALTH = "grpc.health.v1.Health"
+_OPEN_SERVICES = {service.full_name for service in (standard.HEALTH, *standard.REFLECTION)}
 # Any method that is not named here needs credentials, so a new one is closed until someone opens it.
 _READS = {"Ping", "PingStream", "ListWorkers", "GetWorker", "ListGroups", "WatchEvents", "ListAvailability"}
 _CALLS_AT_ONCE = 4096
@@ -33,6 +34,9 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # By default gRPC drops a caller that sends keepalive pings more often than every five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_connection_idle_ms", 600_000),
     ("grpc.server_handshake_timeout_ms", 20_000),
 ]
@@ -60,13 +64,13 @@ def build_server(
     """Serves each method from the first of its service's objects that has it. Call it on the loop."""
     server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_CALLS_AT_ONCE)
     repeats = Repeats()
-    for service, servicers in services.items():
+    reflection: list[object] = [ReflectionService([*services, *standard.REFLECTION])]
+    for service, servicers in {**services, **dict.fromkeys(standard.REFLECTION, reflection)}.items():
         handlers = {}
         for method in service.methods:
             if owner := next((servicer for servicer in servicers if hasattr(servicer, method.name)), None):
                 handlers[method.name] = _Method(method, getattr(owner, method.name), guard, repeats).handler()
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
-    reflection.enable_server_reflection([*(s.full_name for s in services), reflection.SERVICE_NAME], server)
     try:
         if guard.tls is None:
             server.add_insecure_port(address)
@@ -83,8 +87,9 @@ class _Method:
     ) -> None:
         self._method, self._body, self._guard, self._repeats = method, body, guard, repeats
         self._request_class = message_factory.GetMessageClass(method.input_type)
-        is_health = method.containing_service.full_name == _HEALTH
-        self._open = is_health or (method.name in _READS and not guard.private)
+        self._open = method.containing_service.full_name in _OPEN_SERVICES or (
+            method.name in _READS and not guard.private
+        )
 
     def handler(self) -> Any:
         # Requests come as bytes: an error in gRPC's own parsing step would reach the caller as UNKNOWN.

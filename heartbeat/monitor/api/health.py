@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from heartbeat.core import limits
 from heartbeat.core.errors import NotFoundError
@@ -13,6 +12,7 @@ from heartbeat.core.model.states import FAILING, UP
 from heartbeat.core.text import quote
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.rpc.server import StatusError
+from heartbeat.rpc.standard import HealthCheckResponse
 
 _UNKNOWN = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
 
@@ -29,12 +29,12 @@ class HealthService:
         self._closing = True
         self._wake()
 
-    async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:
+    async def Check(self, request: Any, context: Any) -> Any:
         if (response := self._answer(request.service)) is _UNKNOWN:
             raise NotFoundError(f"there is no worker {quote(request.service)}")
         return response
 
-    async def Watch(self, request: HealthCheckRequest, context: Any) -> AsyncIterator[HealthCheckResponse]:
+    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
         if self._watchers >= limits.SUBSCRIBERS:
             raise StatusError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {limits.SUBSCRIBERS} watchers"
@@ -56,7 +56,7 @@ class HealthService:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
-    def _answer(self, service: str) -> HealthCheckResponse:
+    def _answer(self, service: str) -> Any:
         scheduler = self._scheduler
         if service == "":
             serving = not self._closing

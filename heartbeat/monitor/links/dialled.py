@@ -6,7 +6,6 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError, Message
-from grpc_health.v1 import health_pb2
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UnavailableError
@@ -18,6 +17,7 @@ from heartbeat.monitor.links.port_check import still_refuses
 from heartbeat.rpc import channels, methods
 from heartbeat.rpc.credentials import Access, Metadata
 from heartbeat.rpc.outages import CallFailure, OutageKind, as_error, classify
+from heartbeat.rpc.standard import HealthCheckRequest, HealthCheckResponse
 from heartbeat.system.tasks import spawn
 from heartbeat.v1 import heartbeat_pb2
 
@@ -27,7 +27,7 @@ _NOT_AN_ANSWER = {
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
-_SERVING = health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING).SerializeToString()
+_SERVING = HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToString()
 
 
 class DialledLink(Link):
@@ -49,7 +49,7 @@ class _DialledConnection(Connection):
         self._stream: Any = None
         self._channel: Any = channels.open_aio_channel(target.address, access)
         self._check_method: Any = self._channel.unary_unary(methods.HEALTH_CHECK)
-        self._question = health_pb2.HealthCheckRequest(service=target.service or "").SerializeToString()
+        self._question = HealthCheckRequest(service=target.service or "").SerializeToString()
 
     async def close(self) -> None:
         if self._stream is not None:
@@ -114,10 +114,10 @@ class _DialledConnection(Connection):
             data = await self._check_method(self._question)
             if data == _SERVING:
                 return State.HEALTHY, f"{subject} says SERVING"
-            return _health(health_pb2.HealthCheckResponse.FromString(data).status, subject)
+            return _health(HealthCheckResponse.FromString(data).status, subject)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
-                return _health(health_pb2.HealthCheckResponse.SERVICE_UNKNOWN, subject)
+                return _health(HealthCheckResponse.SERVICE_UNKNOWN, subject)
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 return (
                     State.UNHEALTHY,
@@ -128,8 +128,8 @@ class _DialledConnection(Connection):
 
 
 def _health(status: int, subject: str) -> tuple[State, str]:
-    statuses = health_pb2.HealthCheckResponse.ServingStatus
-    if status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN:
+    statuses = HealthCheckResponse.ServingStatus
+    if status == HealthCheckResponse.SERVICE_UNKNOWN:
         what = 'the service ""' if subject == "it" else subject
         return State.UNHEALTHY, f"unknown service: the server does not know {what}; name one that it has"
     name = statuses.Name(status) if status in statuses.values() else "UNKNOWN"
