@@ -7,7 +7,6 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from heartbeat.client.server import read_pages
 from heartbeat.core import limits
@@ -21,6 +20,7 @@ from heartbeat.rpc.channels import is_daemon, open_channel
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.outages import as_error
 from heartbeat.rpc.reports import read_reports
+from heartbeat.rpc.standard import HealthCheckRequest, HealthCheckResponse
 from heartbeat.v1 import heartbeat_pb2, monitor_pb2_grpc
 
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
@@ -132,10 +132,12 @@ class _Probe:
 
     def _check(self) -> PingResult:
         target = self._target
-        request = health_pb2.HealthCheckRequest(service=target.service or "")
-        stub: Any = health_pb2_grpc.HealthStub(self._channel)
+        request = HealthCheckRequest(service=target.service or "")
+        check: Any = self._channel.unary_unary(
+            methods.HEALTH_CHECK, HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString
+        )
         try:
-            status = stub.Check(request, timeout=self._left()).status
+            status = check(request, timeout=self._left()).status
         except grpc.RpcError as failure:
             if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
                 raise UnavailableError(
@@ -147,12 +149,12 @@ class _Probe:
                 ) from None
             if failure.code() is not grpc.StatusCode.NOT_FOUND:
                 raise
-            status = health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
-        serving = status == health_pb2.HealthCheckResponse.SERVING
+            status = HealthCheckResponse.SERVICE_UNKNOWN
+        serving = status == HealthCheckResponse.SERVING
         words = {
-            health_pb2.HealthCheckResponse.SERVING: "says SERVING",
-            health_pb2.HealthCheckResponse.NOT_SERVING: "says NOT_SERVING",
-            health_pb2.HealthCheckResponse.SERVICE_UNKNOWN: "knows no such service",
+            HealthCheckResponse.SERVING: "says SERVING",
+            HealthCheckResponse.NOT_SERVING: "says NOT_SERVING",
+            HealthCheckResponse.SERVICE_UNKNOWN: "knows no such service",
         }
         worker = Worker(
             name=target.name,

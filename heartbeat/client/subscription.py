@@ -13,6 +13,7 @@ import grpc
 
 from heartbeat.client.merge import Twins
 from heartbeat.client.server import Server
+from heartbeat.client.threads import shielded
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.model.view import Event
 from heartbeat.rpc.channels import open_channel
@@ -42,7 +43,8 @@ class Feed:
 
     def past(self) -> Iterator[Event]:
         """The stored events. Their first batch is fetched now, which fixes the place to follow from."""
-        batches = self.read(follow=False)
+        reader = self.read(follow=False)
+        batches = iter(lambda: shielded(lambda: next(reader, None)), None)
         return itertools.chain(next(batches, []), itertools.chain.from_iterable(batches))
 
     def read(self, follow: bool) -> Iterator[list[Event]]:
@@ -56,7 +58,7 @@ class Feed:
             answered = False
             try:
                 watch = monitor_pb2_grpc.MonitorServiceStub(channel).WatchEvents
-                metadata = server.access.metadata(server.address)
+                metadata = server.credentials(channel)
                 for reply in watch(request, timeout=server.timeout, metadata=metadata):
                     answered = True
                     request.after_sequence, request.recent = reply.sequence, 0
@@ -77,7 +79,7 @@ class Feed:
         with self._lock:
             self._closed = True
         if self._channel:
-            self._channel.close()
+            shielded(self._channel.close)
 
 
 class Subscription:
