@@ -70,7 +70,7 @@ class Monitor:
         self._tuning = Tuning()
         self._tunings: Mapping[str, Tuning] = {}
         self._membership = Membership(self.scheduler, lambda group: self._tuning_of(group).retention)
-        self._memory = None if embedded else SavedFleet(history, self._membership, now)
+        self._memory = SavedFleet(history, self._membership, now, failures_only=embedded)
         self._local: dict[WatchedTarget, AgentControl] = {}
         self._repeats = Repeats()
         self._settling = False
@@ -115,7 +115,7 @@ class Monitor:
         watched = self._membership.watch(Target(address, address))
         watched.host = host
         self._local[watched] = control
-        return LocalAgent(watched, self._membership, self._settle, self.incidents)
+        return LocalAgent(watched, self._membership, self._settle, self.incidents, self._memory)
 
     def snapshot(self) -> Snapshot:
         if self._settling:
@@ -145,7 +145,12 @@ class Monitor:
         return await commands.take_stacks(entries, self._reach, captured)
 
     async def shutdown(
-        self, group: str, workers: Sequence[str], grace: float | None = None, exit_code: int | None = None
+        self,
+        group: str,
+        workers: Sequence[str],
+        grace: float | None = None,
+        exit_code: int | None = None,
+        rule: str = "",
     ) -> tuple[list[str], list[str]]:
         """The workers that were told to stop, and a line for each agent that could not be told."""
         found = commands.find(self.scheduler, group, workers)
@@ -199,8 +204,7 @@ class Monitor:
         return self._tunings.get(group, self._tuning)
 
     def _restore(self, watched: WatchedTarget) -> None:
-        if self._memory:
-            self._memory.restore(watched, time.monotonic())
+        self._memory.restore(watched, time.monotonic())
 
     def _log_fault(self, group: str, error: Exception) -> None:
         message = f"a fault in the diagnosis of group {quote(group)}; monitoring goes on"
@@ -220,7 +224,7 @@ class Monitor:
         changed, verdicts.changed = verdicts.changed, {}
         if events:
             self.events.append(events)
-        if self._memory and self.history.durable:
+        if self.history.durable:
             for key in changed:
                 self._memory.save(key, self.scheduler.find(*key))
 
@@ -237,8 +241,7 @@ class Monitor:
                 if scheduler.advisers.expire(now):
                     scheduler.reconsider(scheduler.groups.values())
                 self._membership.expire(now)
-                if self._memory:
-                    self._memory.expire(now)
+                self._memory.expire(now)
                 if self._membership.refused:
                     self._membership.refused = 0
                     self._repeats.warn(

@@ -3,13 +3,15 @@
 import msgspec
 from msgspec.structs import replace
 
-from heartbeat.core.fleet.entries import Entry, Key, WatchedTarget
+from heartbeat.core.fleet.entries import Entry, Key, Reports, WatchedTarget
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.monitor.history import History
 
 _PREFIX = "roster/1/"  # As the first release wrote it. The number is the version of the format below.
+_FAILURES_PREFIX = "failures/1/"
 _UNCLAIMED_FOR = 600.0  # Discovery has this long to name a target again.
 
 
@@ -28,11 +30,17 @@ class _Stored(msgspec.Struct, kw_only=True):
 
 
 class SavedFleet:
-    def __init__(self, history: History, membership: Membership, now: float) -> None:
+    """A sidecar's agent remembers its workers itself. Its monitor keeps `failures_only`, to tell of each once."""
+
+    def __init__(
+        self, history: History, membership: Membership, now: float, *, failures_only: bool = False
+    ) -> None:
+        self._failures_only = failures_only
+        self._prefix = _FAILURES_PREFIX if failures_only else _PREFIX
         self._history, self._membership = history, membership
         self._unclaimed: dict[str, dict[str, _Stored]] = {}
         self._claim_by = now + _UNCLAIMED_FOR
-        for key, value in history.recall_all(_PREFIX).items():
+        for key, value in history.recall_all(self._prefix).items():
             try:
                 stored = msgspec.convert(value, _Stored)
             except msgspec.ValidationError:
@@ -60,9 +68,22 @@ class SavedFleet:
             elif stored.held_until is not None and entry.watched is watched:
                 self._membership.hold([entry], stored.held_until - epoch)
 
+    def restore_failures(self, watched: WatchedTarget, reports: Reports, now: float) -> None:
+        """Before the agent's first report: list again the failures that it still has, and forget the rest."""
+        found = {key: stored for workers in self._unclaimed.values() for key, stored in workers.items()}
+        self._unclaimed = {watched.key: {}}
+        for key, stored in found.items():
+            report = reports.get(stored.report.incarnation)
+            if report and report.state is stored.verdict.state:
+                self._unclaimed[watched.key][key] = stored
+            else:
+                self._history.remember(key, None)
+        self.restore(watched, now)
+
     def save(self, key: Key, entry: Entry | None) -> None:
         stored = None
-        if entry is not None and (member := entry.published) is not None:
+        member = entry and entry.published
+        if entry and member and (member.verdict.state in FAILING or not self._failures_only):
             epoch = self._membership.verdicts.epoch
             stored = _Stored(
                 target=member.agent,
@@ -75,7 +96,7 @@ class SavedFleet:
                 restarts=member.restarts,
                 held_until=None if entry.held_until is None else entry.held_until + epoch,
             )
-        self._history.remember(_PREFIX + msgspec.json.encode(key).decode(), stored)
+        self._history.remember(self._prefix + msgspec.json.encode(key).decode(), stored)
 
     def expire(self, now: float) -> None:
         if self._unclaimed and now > self._claim_by:

@@ -1,6 +1,6 @@
 """The fleet at one moment. Every reader is served from one, so no two of them disagree."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from heartbeat.core.errors import NotFoundError
@@ -42,6 +42,17 @@ class Snapshot:
                 if selection.allows(m.report.group, m.name, m.verdict.state, m.verdict.flags)
             )
         return map(self._worker, members)
+
+    def members(self, group: str) -> Sequence[Member]:
+        """A group's workers as they were published, with the agents' reports."""
+        return self._by_group.get(group, ())
+
+    @cached_property
+    def _by_group(self) -> dict[str, list[Member]]:
+        groups: dict[str, list[Member]] = {}
+        for (group, _), member in self._members.items():
+            groups.setdefault(group, []).append(member)
+        return groups
 
     def troubled(self) -> Iterator[Worker]:
         """Those that are failing or flagged."""

@@ -673,11 +673,14 @@ class ShutdownRequest(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     GRACE_SECONDS_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
     group: builtins.str
     grace_seconds: builtins.float
     """Absent: the agent's own setting."""
     exit_code: builtins.int
     """What `heartbeat run` exits with if this ends its command. Absent: the command's own code."""
+    rule: builtins.str
+    """The name of the rule that ends these workers for a failure. They are then listed as crashed, not as finished."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty: the whole group."""
@@ -689,9 +692,10 @@ class ShutdownRequest(google.protobuf.message.Message):
         workers: collections.abc.Iterable[builtins.str] | None = ...,
         grace_seconds: builtins.float | None = ...,
         exit_code: builtins.int | None = ...,
+        rule: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_grace_seconds", b"_grace_seconds", "exit_code", b"exit_code", "grace_seconds", b"grace_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_grace_seconds", b"_grace_seconds", "exit_code", b"exit_code", "grace_seconds", b"grace_seconds", "group", b"group", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_grace_seconds", b"_grace_seconds", "exit_code", b"exit_code", "grace_seconds", b"grace_seconds", "group", b"group", "rule", b"rule", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

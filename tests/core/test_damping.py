@@ -43,3 +43,13 @@ def test_an_ending_or_a_hold_is_never_delayed():
         damper = Damper()
         flap(damper, 5, 2)
         assert damper.damp(verdict, "a", 10).state is verdict.state
+
+
+def test_a_flapper_is_expected_to_fail_again_until_it_outlasts_its_usual_lull():
+    damper = Damper()
+    flap(damper, 4, 25)
+    assert damper.expected_failure(77) is None
+    damper.damp(STALLED, "a", 100)
+    for now, expected in ((101, State.STALLED), (130, State.STALLED), (138, None)):
+        damper.damp(WELL, "a", now)
+        assert damper.expected_failure(now) is expected

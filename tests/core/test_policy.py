@@ -12,7 +12,7 @@ from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.parsing.documents import parse_json
 from heartbeat.core.policy.engine import LINGER, SETTLE, TOGETHER, Policy, PolicyState, Verb
 from heartbeat.core.policy.rules import ActionSettings, Rule
-from heartbeat.core.policy.safeguards import Trouble
+from heartbeat.core.policy.trouble import Life, Trouble
 from heartbeat.monitor.config.rules import read_rule
 from heartbeat.monitor.config.typed import Reader
 
@@ -29,12 +29,20 @@ def worker(name, state="stalled", **fields):
     return Worker(name=name, group="g", state=State(state), **{"actionable": True} | fields)
 
 
-def trouble(*workers, name="g", culprits=None, lockstep=True, state=None, missing=()):
+def life(state, age=86400.0, state_age=0.0, **fields):
+    return Life(**{"incarnation": "i", "state": State(state), "age": age, "state_age": state_age} | fields)
+
+
+def trouble(*workers, name="g", culprits=None, lockstep=True, state=None, missing=(), lives=None):
+    """The workers have run for a day and have just failed, unless `lives` says otherwise."""
+    lives = {w.name: life(w.state) for w in workers} | (lives or {})
     failing = [w for w in workers if w.failing]
     culprits = tuple(w.name for w in failing) if culprits is None else culprits
     state = State(state or (failing[0].state if failing else "healthy"))
     return Trouble(
-        Group(name=name, state=state, culprits=culprits, lockstep=lockstep, missing=missing), workers
+        Group(name=name, state=state, culprits=culprits, lockstep=lockstep, missing=missing),
+        workers,
+        lambda: lives,
     )
 
 
@@ -132,6 +140,85 @@ def test_a_nan_ends_the_group_but_singles_out_only_its_origin():
     assert (spared.verb, [w.name for w in spared.workers]) == (Verb.HOLD_BACK, ["a"])
 
 
+def test_a_failure_is_no_reason_to_end_a_worker_that_began_after_it():
+    lives = {
+        "a": life("crashed", state_age=3),
+        "peer": life("waiting", agent="old"),
+        "replacement": life("healthy", age=2, agent="new"),
+        "its launcher": life("healthy", agent="new", launcher=True),
+    }
+    (decision,) = Clock(rules({"shutdown": "group"})).run(9, trouble(worker("a", "crashed"), lives=lives))
+    assert (decision.verb, list(decision.targets)) == (Verb.FIRE, ["peer", "a"])
+    lives = {"a": life("stalled", state_age=600), "replacement": life("healthy", age=500)}
+    (decision,) = Clock(rules({"shutdown": "group"})).run(9, trouble(worker("a"), lives=lives))
+    assert list(decision.targets) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("action", "other", "verb"),
+    [
+        ({"shutdown": "group"}, life("healthy", age=100), Verb.HOLD_BACK),
+        ({"shutdown": "group"}, life("healthy"), Verb.HOLD_BACK),
+        ({"shutdown": "group"}, life("waiting"), Verb.FIRE),
+        ({"command": ["scancel"]}, life("healthy", age=100), Verb.HOLD_BACK),
+        ({"command": ["requeue"]}, life("healthy"), Verb.FIRE),
+        (HOOK, life("healthy", age=100), Verb.FIRE),
+    ],
+)
+def test_a_monitor_that_finds_an_old_crash_leaves_working_workers_alone(action, other, verb):
+    found = trouble(worker("a", "crashed"), lives={"a": life("crashed", state_age=600), "b": other})
+    assert verbs(Clock(rules(action)).run(60, found)) == [verb]
+
+
+def test_the_next_job_under_the_same_name_has_failures_of_its_own():
+    clock, first = Clock(rules({"shutdown": "group"}, HOOK)), worker("a", "crashed")
+    assert verbs(clock.run(100, trouble(first))) == [Verb.FIRE] * 2
+    second = trouble(first, worker("b", "crashed"), lives={"b": life("crashed", age=50)})
+    assert [(d.verb, [w.name for w in d.workers]) for d in clock.run(100, second)] == [(Verb.FIRE, ["b"])] * 2
+
+
+@pytest.mark.parametrize("action", [{"shutdown": "culprit"}, {"command": ["restart"]}])
+def test_the_budget_counts_independent_workers_one_by_one_and_a_job_once(action):
+    failed = [worker(f"w{n}", "unhealthy", since=100.0 - n) for n in range(8)]
+    fired, held = Clock(rules(action, budget=2)).run(600, trouble(*failed, lockstep=False))
+    assert (fired.verb, [w.name for w in fired.workers]) == (Verb.FIRE, ["w7", "w6"])
+    assert (held.verb, len(held.workers), held.why) == (Verb.HOLD_BACK, 6, "the budget of 2 in 1 h is spent")
+    (fired,) = Clock(rules(action, budget=2)).run(600, trouble(*failed))
+    assert (fired.verb, len(fired.workers)) == (Verb.FIRE, 8)
+
+
+def test_a_pool_larger_than_the_budget_is_not_shut_down():
+    pool = trouble(worker("a"), lockstep=False, lives={name: life("healthy") for name in "bc"})
+    (held,) = Clock(rules({"shutdown": "group"}, budget=2)).run(9, pool)
+    assert "would end 3 independent workers" in held.why
+    clock = Clock(rules({"shutdown": "group"}, budget=3))
+    assert [list(decision.targets) for decision in clock.run(9, pool)] == [["a", "b", "c"]]
+    assert "is spent" in clock.run(9, trouble(worker("a"), name="other"))[0].why
+
+
+def test_two_monitors_derive_one_id_for_a_firing_and_another_for_the_next_failure():
+    def id_of(onset, skew=0.0, incarnation="i", name="r0"):
+        clock = Clock(rules({"name": name, **HOOK}))
+        clock.now += skew
+        lives = {"a": life("stalled", onset=onset, incarnation=incarnation)}
+        return clock.run(1, trouble(worker("a", since=clock.now), lives=lives))[0].id
+
+    assert id_of(42.0) == id_of(42.0 + 1e-9, skew=3333.3)
+    assert len({id_of(42.0), id_of(50.0), id_of(42.0, incarnation="j"), id_of(42.0, name="other")}) == 4
+
+
+def test_a_worker_that_fails_again_beside_a_lasting_crash_is_told_of_again():
+    clock, dead = Clock(rules(HOOK)), worker("a", "crashed")
+    alone, both = trouble(dead, lockstep=False), trouble(dead, worker("b"), lockstep=False)
+    assert len(clock.run(60, alone) + clock.run(60, both)) == 2
+    assert list(clock.policy.standing(clock.policy.settings.rules[0])["g"].further) == ["b"]
+    assert clock.run(LINGER - 1, alone) + clock.run(60, both) == []
+    clock.restart()
+    assert clock.run(SETTLE - 1, alone) + clock.run(60, both) + clock.run(60, alone) == []
+    assert clock.policy.standing(clock.policy.settings.rules[0])["g"].further == {}
+    assert [[w.name for w in decision.workers] for decision in clock.run(60, both)] == [["b"]]
+
+
 def test_the_budget_outlives_a_restart_spares_alerts_and_comes_back():
     clock = Clock(rules({"command": ["true"]}, HOOK, budget=1, **{"budget-window": "10m"}))
     first, second = trouble(worker("a"), name="one"), trouble(worker("a"), name="two")
@@ -187,6 +274,10 @@ _moments = st.tuples(
 )
 
 
+def living(decision):
+    return sum(w.state not in (State.CRASHED, State.UNREACHABLE) for w in decision.workers)
+
+
 @settings(max_examples=100)
 @given(st.integers(0, 3), st.lists(_moments, min_size=3, max_size=12))
 def test_actions_never_exceed_the_budget_or_pass_a_safeguard(budget, moments):
@@ -203,7 +294,7 @@ def test_actions_never_exceed_the_budget_or_pass_a_safeguard(budget, moments):
             for decision in clock.run(1, *troubles, fleet="lost" if mishap == "fleet" else ""):
                 if decision.verb is not Verb.FIRE:
                     continue
-                times.append(clock.now)
+                times += [clock.now] * (1 if decision.group.lockstep else max(1, living(decision)))
                 assert mishap != "fleet"
                 assert sum(clock.now - time < 30 for time in times) <= budget
                 for one in decision.workers:

@@ -16,8 +16,7 @@ from heartbeat.core.model.stacks import Frame, Stacks, Thread
 from heartbeat.core.model.states import State
 from heartbeat.monitor.history import History, archive
 from heartbeat.monitor.history.archive import Archive, new_id
-from heartbeat.monitor.incidents import evidence
-from heartbeat.monitor.incidents import tracker as incidents
+from heartbeat.monitor.incidents import evidence, grouping
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.rpc.credentials import Access
 
@@ -92,7 +91,7 @@ def test_a_further_independent_worker_gets_its_evidence_within_bounds(tmp_path, 
             (shared,) = await agent.says(**many)
             assert len(shared.culprits) == 39
             assert len(shared.stacks) <= evidence.CULPRIT_STACKS + evidence.PEER_STACKS
-            monkeypatch.setattr(incidents, "TOGETHER", 0.0)
+            monkeypatch.setattr(grouping, "TOGETHER", 0.0)
             later, _ = await agent.says(**many, w39="unhealthy")
             assert (later.culprits, later.stacks) == (("w39",), (stacks_of("w39"),))
 

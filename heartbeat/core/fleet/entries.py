@@ -144,6 +144,7 @@ class WorkerGroup:
         self.since = now
         self.rests_until = now  # A large group is not diagnosed again before this.
         self.lockstep = False
+        self.failed_before = False  # A failure from before a restart has just been listed again.
         self.advises = False  # Its agents are sent the diagnosis.
         self.stragglers = Stragglers()
         self.straggler_factors: dict[str, float] = {}

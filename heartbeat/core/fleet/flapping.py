@@ -1,4 +1,7 @@
-"""A worker that keeps failing and recovering is flagged, and must stay well for a while to be believed."""
+"""A worker that keeps failing and recovering is flagged, and must stay well for a while to be believed.
+
+Its group stays failing meanwhile, so that an alert on the group neither starts its wait anew nor pages again.
+"""
 
 from collections import deque
 
@@ -23,6 +26,8 @@ class Damper:
         self._shown: State | None = None
         self._well_since: float | None = None
         self._pending = False
+        self._lulls: deque[float] = deque(maxlen=_FAILURES - 1)  # The time well before each recent failure.
+        self._last_failure = State.UNHEALTHY
 
     def damp(self, verdict: Verdict, incarnation: str, now: float) -> Verdict:
         if incarnation != self._incarnation:
@@ -45,14 +50,22 @@ class Damper:
         """Whether time alone can change the last verdict, or already has."""
         return self._pending or now < self._flapping_until
 
+    def expected_failure(self, now: float) -> State | None:
+        """The state that a flapping worker keeps returning to, until it has stayed well for longer than it used to."""
+        if not self._pending:
+            return None
+        proof = max(_PROOF, 1.5 * max(self._lulls))
+        return self._last_failure if self._well_since is None or now - self._well_since < proof else None
+
     def _count(self, state: State, now: float) -> None:
         if state in FAILING:
             if not self._failing:
                 self._failures.append(now)
+                self._lulls.append(0.0 if self._well_since is None else now - self._well_since)
                 often = len(self._failures) == _FAILURES and now - self._failures[0] <= _WINDOW
                 if often or now < self._flapping_until:
                     self._flapping_until = now + _CALM
-            self._failing, self._well_since = True, None
+            self._failing, self._well_since, self._last_failure = True, None, state
         elif state is State.SUSPECT:
             self._well_since = None
         else:
@@ -61,6 +74,7 @@ class Damper:
                 self._well_since = now
 
     def _doubts(self, verdict: Verdict, now: float) -> bool:
+        """Whether this is a recovery that has not lasted long enough to be shown."""
         if (
             self._shown not in FAILING - ENDED
             or verdict.state not in _RECOVERED

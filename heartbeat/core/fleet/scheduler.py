@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from heartbeat.core.diagnosis.undiagnosed import without_diagnosis
 from heartbeat.core.fleet.advice import Advisers, update_advice
 from heartbeat.core.fleet.entries import Entry, WorkerGroup
+from heartbeat.core.fleet.steadiness import still_failing
 from heartbeat.core.fleet.verdicts import Verdicts
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
 from heartbeat.core.model.tuning import Tuning
@@ -53,6 +54,7 @@ class Scheduler:
         group.entries[entry.name] = entry
         if published is not None:
             self.verdicts.put(group, entry, published)
+            group.failed_before |= published.verdict.state in FAILING
         self.touch(entry)
 
     def remove(self, entry: Entry, reason: str, now: float) -> None:
@@ -146,11 +148,13 @@ class Scheduler:
             now,
             never_answered={entry.name for entry in entries if not entry.watched.has_answered},
         )
-        self.verdicts.publish_group(group, diagnosis, confirmation, now)
+        if (kept := still_failing(group, diagnosis, now)) and self._tuning_of(group.name).min_up is None:
+            confirmation = group.confirmation
+        self.verdicts.publish_group(group, kept or diagnosis, confirmation, now)
         update_advice(group, diagnosis)
         rest = len(entries) * _REST_FOR_EACH_MEMBER
         group.rests_until = now + rest
         self._due.pop(group, None)
-        if again or confirmation.unsettled:
+        if again or kept or confirmation.unsettled:
             # Where only the ages in a sentence can change, there is less hurry.
             self._due[group] = now + (max(_AGAIN_AFTER, rest) if diagnosis.unsettled else max(1.0, 2 * rest))

@@ -92,10 +92,13 @@ class Verdicts:
         was_confirmed, group.confirmation = group.confirmation.confirmed, confirmation
         self._outdated.add(group)
         previous = before.state if before else None
+        known, group.failed_before = group.failed_before and diagnosis.state in FAILING, False
         if previous is not diagnosis.state and not (previous in FAILING and diagnosis.state in FAILING):
             members = (entry.published for entry in group.entries.values() if entry.published)
             began = [member.since for member in members if member.verdict.state is diagnosis.state]
-            group.since = max(min(began, default=now), group.since if before else -self.epoch)
+            group.since = max(min(began, default=now), group.since if before and not known else -self.epoch)
+        if known:
+            return  # It had its event before the restart.
         changed = before is None or previous is not diagnosis.state or before.culprits != diagnosis.culprits
         if changed and (previous in FAILING or diagnosis.state in FAILING):
             reason = diagnosis.summary

@@ -43,7 +43,6 @@ class Rule(Strict, frozen=True, kw_only=True):
 
     kind: ClassVar[str]  # The key that chooses the action, and its label in metrics.
     intervenes: ClassVar[bool] = False  # It can change the fleet, so the budget and the brake apply.
-    fires_again: ClassVar[bool] = True  # For a further independent worker, within one episode.
 
     def __post_init__(self) -> None:
         if not self.name.strip() or not self.name.isprintable() or len(self.name) > NAME_LENGTH:
@@ -76,7 +75,7 @@ class Rule(Strict, frozen=True, kw_only=True):
 
 class ActionSettings(Strict, frozen=True, kw_only=True):
     rules: tuple[Rule, ...] = ()
-    budget: int = 5  # Shutdowns and commands in any one window.
+    budget: int = 5  # Jobs and independent workers that shutdowns and commands may touch in any one window.
     budget_window: Duration = "1h"
 
     def __post_init__(self) -> None:

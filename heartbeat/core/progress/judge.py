@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import to_builtins
+
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.observation import Activity, Ending, Observation, Role
 from heartbeat.core.model.report import Report
@@ -16,6 +18,7 @@ from heartbeat.core.progress.numeric import NumericHealth, Plateau
 from heartbeat.core.progress.outcomes import only_fails
 from heartbeat.core.progress.pace import Pace, is_detour
 from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.saved_stall import SavedStall
 from heartbeat.core.progress.silence import Silence, Silences, rests
 from heartbeat.core.text import printable
 
@@ -44,15 +47,22 @@ class Judge:
     _ruling: _Ruling | None
     _silence: Silence | None
     _ending: Ending | None
+    _stall: SavedStall | None
+    _ended_for: str
 
     def __init__(self, settings: JudgeSettings, learned: object = None) -> None:
         self.stuck_thread = 0
         self._settings = settings
         self._gaps = Gaps(learned)
+        self._resumed = SavedStall.read(learned)
         self._begin("")
 
     def learned(self) -> dict[str, object]:
-        return self._gaps.learned()
+        return self._gaps.learned() | ({"stall": to_builtins(self._stall)} if self._stall else {})
+
+    def note_rule(self, rule: str, report: Report) -> None:
+        """A rule is ending it for the trouble in this report. However it then ends, that is a failure."""
+        self._ended_for = self._ended_for or f"ended by rule {rule} while {report.state}: {report.reason}"
 
     def judge(
         self, seen: Observation, now: float, pauses: Pauses, *, draining: str = "", held: bool = False
@@ -63,14 +73,28 @@ class Judge:
         if self._ruling and self._ruling.state in ENDED:
             ruling = self._ruling
         elif seen.ending:
-            ruling = _ended(seen, seen.ending, draining)
+            ruling = (
+                _Ruling(State.CRASHED, self._ended_for)
+                if self._ended_for
+                else _ended(seen, seen.ending, draining)
+            )
             self._ending, self._since = seen.ending, min(seen.ending.at, now)
         else:
-            self._silence = self._worst_silence(seen, now, pauses, draining=bool(draining), held=held)
+            silence = self._worst_silence(seen, now, pauses, draining=bool(draining), held=held)
+            continued = self._resumed and self._resumed.continued(seen.incarnation, silence, self._silence)
+            self._resumed = self._resumed if continued else None
+            self._silence = continued or silence
             ruling = self._living(seen, now, pauses, draining)
             if self._ruling is None or ruling.state is not self._ruling.state:
-                self._since = now
+                self._since = min(self._resumed.since, now) if self._resumed and not self._ruling else now
         self._ruling = ruling
+        if ruling.state is not State.STALLED:
+            self._stall = None
+        elif self._stall is None and (found := self._silence):
+            progress_at = found.activity.progress_at
+            self._stall = SavedStall(
+                seen.incarnation, progress_at, self._since, found.seconds, found.deadline
+            )
         self._pace.note(seen, now, idle=ruling.state is State.IDLE)
         if ruling.state in _AT_REST:
             self._pace.interrupt()
@@ -85,6 +109,8 @@ class Judge:
         self._numeric = NumericHealth(settings.plateau, settings.checkpoint_interval)
         self._ruling = self._silence = self._ending = None
         self._since = 0.0
+        self._stall = None
+        self._ended_for = ""
         self._was_blind = False
         self._stopped_at: float | None = None
         self._continued_at = float("-inf")
@@ -195,7 +221,7 @@ class Judge:
             idle_share=pace.idle_share,
             compute_seconds=pace.compute_seconds,
             wait_seconds=pace.wait_seconds,
-            signal=ending.signal if ending else 0,
+            signal=ending.signal if ending and not self._ended_for else 0,
             raised=bool(ending and ending.raised),
             numbers=seen.numbers,
             phase_seconds={name: totals.seconds for name, totals in seen.phases.items()},

@@ -1,6 +1,6 @@
 """What an action offers. Each kind is a subclass of `Rule`, whose extra fields are its keys in the config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Protocol
 
 from heartbeat.core.policy.engine import Decision, Fired
@@ -50,6 +50,15 @@ class Outbox(Protocol):
 
 class Notification(Action, frozen=True, kw_only=True):
     """It only tells someone: when the trouble begins, and when it is over."""
+
+    @property
+    def destination(self) -> str:
+        """Tells apart the rules that `split` gives."""
+        return ""
+
+    def split(self) -> Sequence["Notification"]:
+        """The rule once for each of its destinations. Each gets an outbox, so that none waits for another."""
+        return [self]
 
     def outbox(self, done: Done) -> Outbox:
         raise NotImplementedError

@@ -26,14 +26,13 @@ _TOKEN_BYTES = 16 * 1024
 
 
 class Endpoint(Strict, frozen=True, kw_only=True):
-    """Where to post. The URL and the headers may hold secrets, so no message quotes them."""
+    """Where to post, with a `url` in each subclass. URL and headers may hold secrets, so no message quotes them."""
 
-    url: str
     headers: dict[str, str] = field(default_factory=dict)
     token_file: Annotated[str, Path] = ""  # Read for each delivery, and sent as a bearer token.
 
-    def __post_init__(self) -> None:
-        if not is_http_url(self.url):
+    def check(self, url: str) -> None:
+        if not is_http_url(url):
             raise UsageError("url must look like http://host:port/path or https://host/path")
         for name, value in self.headers.items():
             if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or not value.isprintable():
@@ -41,20 +40,15 @@ class Endpoint(Strict, frozen=True, kw_only=True):
                     "a header needs a name of letters, digits and dashes, and a value of one line"
                 )
         ways = [
-            "@" in urlsplit(self.url).netloc,
+            "@" in urlsplit(url).netloc,
             bool(self.token_file),
             "authorization" in map(str.lower, self.headers),
         ]
         if sum(ways) > 1:
             raise UsageError("give only one of: a user in the url, token-file, an Authorization header")
 
-    @property
-    def host(self) -> str:
-        """The part of the URL that is safe to show."""
-        return urlsplit(self.url).netloc.rpartition("@")[2]
-
     def __repr__(self) -> str:
-        return f"<endpoint at {self.host}>"
+        return f"<{type(self).__name__}>"
 
 
 class HttpNotification(Notification, frozen=True, kw_only=True):
@@ -68,6 +62,11 @@ class HttpNotification(Notification, frozen=True, kw_only=True):
 class Failure(NamedTuple):
     why: str
     passing: bool = True  # Worth another attempt.
+
+
+def host(url: str) -> str:
+    """The part of a URL that is safe to show."""
+    return urlsplit(url).netloc.rpartition("@")[2]
 
 
 def subject(decision: Decision) -> str:

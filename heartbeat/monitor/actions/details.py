@@ -1,11 +1,10 @@
 """What a webhook and a command are told."""
 
-import hashlib
-import json
 from typing import Any
 
 from heartbeat.core.model.view import timestamp
 from heartbeat.core.policy.engine import Decision, Verb
+from heartbeat.core.policy.firing_id import digest
 
 LISTED = 100
 _VARIABLE_BYTES = 100_000  # Linux refuses a variable of 128 KiB.
@@ -15,15 +14,16 @@ _WORKER_FIELDS = ("name", "host", "agent", "pid", "state", "flags", "reason", "s
 def details(decision: Decision, time: float) -> dict[str, Any]:
     group, resolved = decision.group, decision.verb is Verb.RESOLVE
     status = "resolved" if resolved else "firing"
-    key = json.dumps([decision.rule.name, group.name, status, time]).encode()
+    link = f" {decision.link}" if decision.link and not resolved else ""
     return {
-        "id": hashlib.sha256(key).hexdigest()[:16],
+        "id": digest(decision.id or time, status) if resolved else decision.id,
         "status": status,
         "rule": decision.rule.name,
         "group": group.name,
         "state": group.state,
         "summary": group.summary,
-        "text": f"{'Resolved: ' if resolved else ''}{group.name or 'fleet'}: {group.summary}",
+        "text": f"{'Resolved: ' if resolved else ''}{group.name or 'fleet'}: {group.summary}{link}",
+        "link": decision.link,
         "culprits": group.culprits[:LISTED],
         "since": timestamp(decision.began),
         "time": timestamp(time),
@@ -35,10 +35,12 @@ def environment(decision: Decision) -> dict[str, str]:
     """Names can hold spaces and commas but no line break, so lists have one item a line."""
     group, workers = decision.group, decision.workers
     lists = {
+        "ID": [decision.id],
         "RULE": [decision.rule.name],
         "GROUP": [group.name],
         "STATE": [group.state.value],
         "SUMMARY": [group.summary],
+        "LINK": [decision.link],
         "CULPRITS": list(group.culprits),
         "WORKERS": [worker.name for worker in workers],
         "HOSTS": list(dict.fromkeys(worker.host for worker in workers)),

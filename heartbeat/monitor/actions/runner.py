@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
@@ -12,7 +13,7 @@ from heartbeat.core.policy.engine import Decision, Policy, PolicyState, Verb
 from heartbeat.core.policy.rules import ActionSettings
 from heartbeat.core.text import printable
 from heartbeat.monitor.actions.base import Action, Intervention, Notification, Outbox
-from heartbeat.monitor.actions.shutdown import troubles
+from heartbeat.monitor.actions.troubles import troubles
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.system.logs import Repeats, log
 from heartbeat.system.loop import cancel, paced
@@ -33,7 +34,7 @@ class Actions:
         self._epoch = time.time() - time.monotonic()
         self._looking: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outboxes: dict[tuple[str, str], Outbox] = {}  # By the rule's name and kind.
+        self._outboxes: dict[tuple[str, str, str], Outbox] = {}  # By `_key`.
         self._draining: dict[Outbox, asyncio.Task[None]] = {}
         self._slots: dict[str, asyncio.Semaphore] = {}  # By kind.
         self._repeats = Repeats()
@@ -72,11 +73,13 @@ class Actions:
         policy = self._reconfigured()
         if policy.settings.rules:
             snapshot = self._monitor.snapshot()
-            found = await troubles(snapshot)
+            found = await troubles(self._monitor, snapshot)
+            link = self._monitor.incidents.link("")
             async for rule in paced(policy.settings.rules):
-                self._carry_out(policy, policy.decide(rule, found, snapshot.fleet_event, self._now()))
+                self._carry_out(policy, policy.decide(rule, found, snapshot.fleet_event, self._now(), link))
                 if isinstance(rule, Notification) and not self._dry_run:
-                    self._outbox(rule).show(rule, policy.standing(rule))
+                    for part in rule.split():
+                        self._outbox(part).show(part, policy.standing(rule))
                 self._send()
         self._send()
 
@@ -92,10 +95,10 @@ class Actions:
         else:
             return self._policy
         # A rule that is gone, or now only rehearsed, keeps nothing firing.
-        kept = {(rule.name, rule.kind) for rule in settings.rules if not dry_run}
-        for rule in before.rules:
-            if (key := (rule.name, rule.kind)) not in kept and key in self._outboxes:
-                self._outboxes[key].show(rule, {})
+        kept = {_key(rule) for rule in _notifications(settings) if not dry_run}
+        for rule in _notifications(before):
+            if _key(rule) not in kept and (outbox := self._outboxes.get(_key(rule))):
+                outbox.show(rule, {})
         return self._policy
 
     def _recall(self) -> PolicyState | None:
@@ -119,23 +122,24 @@ class Actions:
                 self._note(decision, "", f"about to {_intent(decision)}: {decision.group.summary}")
                 spawn(self._intervene(rule, decision), f"rule {rule.name}", self._tasks)
             elif isinstance(rule, Notification):
-                self._outbox(rule).add(decision, time.time())
+                for part in rule.split():
+                    self._outbox(part).add(replace(decision, rule=part), time.time())
 
     def _outbox(self, rule: Notification) -> Outbox:
-        if (key := (rule.name, rule.kind)) not in self._outboxes:
+        if (key := _key(rule)) not in self._outboxes:
             self._outboxes[key] = rule.outbox(self._finished)
         return self._outboxes[key]
 
     def _send(self) -> None:
         """Start a task for each outbox that has work, and drop those that have none."""
         self._draining = {outbox: task for outbox, task in self._draining.items() if not task.done()}
-        for (name, kind), outbox in list(self._outboxes.items()):
+        for key, outbox in list(self._outboxes.items()):
             if outbox in self._draining:
                 continue
             if outbox.busy:
-                self._draining[outbox] = spawn(outbox.drain(), f"rule {name}")
+                self._draining[outbox] = spawn(outbox.drain(), f"rule {key[0]}")
             else:
-                del self._outboxes[name, kind]
+                del self._outboxes[key]
 
     async def _intervene(self, rule: Intervention, decision: Decision) -> None:
         failure = "the monitor stopped first"
@@ -165,6 +169,14 @@ class Actions:
             self._monitor.stats.actions[rule.kind, result] += 1
         if result == "failed":
             self._repeats.warn(rule.name, reason)
+
+
+def _key(rule: Notification) -> tuple[str, str, str]:
+    return rule.name, rule.kind, rule.destination
+
+
+def _notifications(settings: ActionSettings) -> list[Notification]:
+    return [part for rule in settings.rules if isinstance(rule, Notification) for part in rule.split()]
 
 
 def _intent(decision: Decision) -> str:

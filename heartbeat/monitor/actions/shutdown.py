@@ -5,16 +5,15 @@ from typing import ClassVar, Literal
 
 from heartbeat.core.errors import HeartbeatError, UsageError
 from heartbeat.core.model.states import Flag
-from heartbeat.core.model.view import Worker
 from heartbeat.core.policy.engine import Decision
 from heartbeat.core.policy.rules import BUDGET, Duration, seconds
-from heartbeat.core.policy.safeguards import Trouble, matching, shutdown_targets
+from heartbeat.core.policy.safeguards import justifying
+from heartbeat.core.policy.trouble import matching
 from heartbeat.core.text import fold
 from heartbeat.monitor.actions.base import Intervention
 from heartbeat.monitor.actions.delivery import pause
+from heartbeat.monitor.actions.troubles import troubles
 from heartbeat.monitor.monitor import Monitor
-from heartbeat.monitor.snapshot import Snapshot
-from heartbeat.system.loop import paced
 
 ATTEMPTS = 3
 _INFERRED = frozenset({Flag.STRAGGLER, Flag.FLAPPING})
@@ -50,42 +49,50 @@ class ShutdownRule(Intervention, frozen=True, kw_only=True):
         return await _shut_down(self, monitor, decision)
 
 
-async def troubles(snapshot: Snapshot) -> list[Trouble]:
-    workers: dict[str, list[Worker]] = {}
-    async for worker in paced(snapshot.troubled()):
-        workers.setdefault(worker.group, []).append(worker)
-    return [Trouble(g, workers.get(g.name, ())) for g in snapshot.groups if g.failing or g.name in workers]
-
-
 async def _shut_down(rule: ShutdownRule, monitor: Monitor, decision: Decision) -> str:
     group = decision.group.name
     grace = None if rule.grace is None else seconds(rule.grace, "grace")
-    failure = ""
+    failed, others = await _still_due(monitor, decision)
+    if not failed and not others:
+        return "it was called off, since the trouble ended or changed meanwhile"
+    errors: list[str] = []
     for attempt in range(ATTEMPTS):
         if attempt:
             await asyncio.sleep(pause(attempt))
-        names = await _still_due(monitor.snapshot(), decision)
-        if not names:
-            return failure or "it was called off, since the trouble ended or changed meanwhile"
-        try:
-            _, errors = await monitor.shutdown(
-                group, names if rule.shutdown == "culprit" else [], grace, rule.exit_code
+            # Those that were reached are draining now, which is no sign that the trouble has ended.
+            listed = {(m.name, m.report.incarnation) for m in monitor.snapshot().members(group) if not m.held}
+            failed, others = (
+                [n for n in some if (n, decision.targets[n]) in listed] for some in (failed, others)
             )
-        except HeartbeatError as error:
-            errors = [str(error)]
+        errors = []
+        # The failed workers go first and under the rule's name, so that their agents keep them listed as failures.
+        for names, by_rule in ((failed, rule.name), (others, "")):
+            try:
+                errors += (
+                    (await monitor.shutdown(group, names, grace, rule.exit_code, by_rule))[1] if names else []
+                )
+            except HeartbeatError as error:
+                errors.append(str(error))
         if not errors:
-            return ""
-        failure = "; ".join(errors[:3])
-    return failure
+            break
+    return "; ".join(errors[:3])
 
 
-async def _still_due(snapshot: Snapshot, decision: Decision) -> list[str]:
-    """Saving the evidence takes time, in which a worker may recover or someone may hold it."""
-    decided = {(worker.name, worker.restarts) for worker in decision.workers}
-    for trouble in await troubles(snapshot):
+async def _still_due(monitor: Monitor, decision: Decision) -> tuple[list[str], list[str]]:
+    """The targets that have failed, and the others.
+
+    Saving the evidence takes time, in which a worker may recover, be held or be replaced.
+    """
+    rule, decided = decision.rule, {(worker.name, worker.restarts) for worker in decision.workers}
+    snapshot = monitor.snapshot()
+    for trouble in await troubles(monitor, snapshot):
         if trouble.group.name == decision.group.name and not snapshot.fleet_event:
-            due = [
-                w for w in matching(decision.rule, trouble).values() if w and (w.name, w.restarts) in decided
-            ]
-            return [worker.name for worker in shutdown_targets(decision.rule, trouble, due)[0]]
-    return []
+            due = [w for w in matching(rule, trouble).values() if w and (w.name, w.restarts) in decided]
+            if sure := {worker.name for worker in justifying(rule, trouble, due)[0]}:
+                same = [
+                    n for n, life in trouble.lives().items() if decision.targets.get(n) == life.incarnation
+                ]
+                return [n for n in same if n in sure], [
+                    n for n in same if n not in sure and rule.ends == "group"
+                ]
+    return [], []

@@ -16,13 +16,20 @@ ATTEMPTS = 8
 QUEUE = 1000
 
 
+class Webhook(delivery.Endpoint, frozen=True, kw_only=True):
+    url: str
+
+    def __post_init__(self) -> None:
+        self.check(self.url)
+
+
 class WebhookRule(delivery.HttpNotification, frozen=True, kw_only=True):
     kind: ClassVar[str] = "webhook"
 
-    webhook: delivery.Endpoint
+    webhook: Webhook
 
     def intent(self, decision: Decision) -> str:
-        return f"post {delivery.subject(decision)} to {self.webhook.host}"
+        return f"post {delivery.subject(decision)} to {delivery.host(self.webhook.url)}"
 
     def outbox(self, done: Done) -> "WebhookQueue":
         return WebhookQueue(done)

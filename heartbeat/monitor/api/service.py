@@ -12,6 +12,7 @@ import grpc
 from heartbeat.core import limits
 from heartbeat.core.errors import UnavailableError, UsageError
 from heartbeat.core.model.view import Selection, Worker, trouble_first
+from heartbeat.core.text import printable
 from heartbeat.monitor.events import TooManySubscribers
 from heartbeat.monitor.links import commands
 from heartbeat.monitor.monitor import Monitor
@@ -111,7 +112,8 @@ class MonitorService:
         if not 0 <= request.exit_code <= 255:
             raise UsageError("exit_code must be from 0 to 255")
         exit_code = request.exit_code if request.HasField("exit_code") else None
-        told, errors = await self._monitor.shutdown(request.group, request.workers, grace, exit_code)
+        rule = printable(request.rule, limits.NAME_LENGTH)
+        told, errors = await self._monitor.shutdown(request.group, request.workers, grace, exit_code, rule)
         return pb.ShutdownResponse(workers=told, errors=errors)
 
     async def ListIncidents(self, request: pb.ListIncidentsRequest, context: Any) -> pb.ListIncidentsResponse:

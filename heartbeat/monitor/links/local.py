@@ -9,6 +9,7 @@ from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.monitor.incidents.tracker import Incidents
+from heartbeat.monitor.saved_fleet import SavedFleet
 
 
 class Standing(NamedTuple):
@@ -20,13 +21,20 @@ class Standing(NamedTuple):
 
 class LocalAgent:
     def __init__(
-        self, watched: WatchedTarget, membership: Membership, settle: Callable[[], None], incidents: Incidents
+        self,
+        watched: WatchedTarget,
+        membership: Membership,
+        settle: Callable[[], None],
+        incidents: Incidents,
+        saved: SavedFleet,
     ) -> None:
         self._watched, self._membership, self._settle = watched, membership, settle
-        self._incidents = incidents
+        self._incidents, self._saved = incidents, saved
 
     def report(self, reports: Sequence[Report], revision: int) -> None:
         sample = Sample(time.monotonic(), {report.incarnation: report for report in reports})
+        if not self._watched.has_answered:
+            self._saved.restore_failures(self._watched, sample.reports, sample.at)
         if self._membership.heard(self._watched, "local", revision, sample):
             self._settle()
 

@@ -32,10 +32,10 @@ class RemoteAgent:
         return [decode(stacks, Stacks) for stacks in response.stacks]
 
     async def shutdown(
-        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None
+        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None, rule: str = ""
     ) -> None:
         request = monitor_pb2.ShutdownRequest(
-            group=group, workers=workers, grace_seconds=grace, exit_code=exit_code
+            group=group, workers=workers, grace_seconds=grace, exit_code=exit_code, rule=rule
         )
         if errors := (await self._call(methods.SHUTDOWN, request, monitor_pb2.ShutdownResponse)).errors:
             raise UnavailableError(errors[0])

@@ -1,0 +1,42 @@
+"""A stall that goes on across a restart of the agent.
+
+An agent counts only the silence that it has watched. So a new one would call a hung worker healthy for a whole
+deadline, and then report the same hang as a new one. It takes up the stall that its last run saved instead, for as
+long as the worker shows no progress since.
+"""
+
+from typing import Self
+
+import msgspec
+
+from heartbeat.core.progress.silence import Silence
+
+
+class SavedStall(msgspec.Struct, frozen=True):
+    """Times are on the host's monotonic clock, which cannot have started anew while the process lives."""
+
+    incarnation: str
+    progress_at: float
+    since: float
+    seconds: float  # Of silence, when the stall was found.
+    deadline: float
+
+    @classmethod
+    def read(cls, learned: object) -> Self | None:
+        try:
+            return msgspec.convert(learned.get("stall"), cls) if isinstance(learned, dict) else None
+        except msgspec.ValidationError:
+            return None
+
+    def continued(self, incarnation: str, silence: Silence | None, last: Silence | None) -> Silence | None:
+        """The silence with what was saved added to it, or None if it is not the same one. `last` was the last."""
+        if silence is None or incarnation != self.incarnation:
+            return None
+        seconds = self.seconds + silence.seconds
+        # Operations with its peers are progress too, and show only as a silence that begins again.
+        if abs(silence.activity.progress_at - self.progress_at) > 1e-3 or (last and seconds < last.seconds):
+            return None
+        # A deadline that the user sets may have been changed with the restart.
+        return silence._replace(
+            seconds=seconds, deadline=silence.deadline if silence.declared else self.deadline
+        )
