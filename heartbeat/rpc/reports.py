@@ -10,6 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from heartbeat.core import limits
+from heartbeat.core.model.cause import MOST_CAUSES, Cause, bounded
 from heartbeat.core.model.observation import Nonfinite, Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
@@ -133,6 +134,7 @@ def read_report(message: report_pb2.Report) -> Report:
         checkpoint_step=m.checkpoint_step if has("checkpoint_step") else None,
         checkpoint_age=_span(m.checkpoint_age) if has("checkpoint_age") else None,
         attributes=_attributes(m.attributes),
+        causes=bounded([Cause(c.kind, c.sentence) for c in m.causes[:MOST_CAUSES]]) if m.causes else (),
     )
 
 

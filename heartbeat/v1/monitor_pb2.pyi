@@ -137,6 +137,7 @@ class Worker(google.protobuf.message.Message):
     NUMBERS_FIELD_NUMBER: builtins.int
     PHASE_SECONDS_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
     name: builtins.str
     group: builtins.str
     agent: builtins.str
@@ -177,6 +178,10 @@ class Worker(google.protobuf.message.Message):
     def attributes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Text for people, such as `task` or `checkpoint`. Expect names that you do not know."""
 
+    @property
+    def causes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[heartbeat.v1.state_pb2.Cause]:
+        """Why it is in trouble, the most telling first."""
+
     def __init__(
         self,
         *,
@@ -207,9 +212,10 @@ class Worker(google.protobuf.message.Message):
         numbers: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         phase_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         attributes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        causes: collections.abc.Iterable[heartbeat.v1.state_pb2.Cause] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "last_progress", b"last_progress", "nonfinite_step", b"nonfinite_step", "pid", b"pid", "rank", b"rank", "step", b"step", "straggler_factor", b"straggler_factor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "actionable", b"actionable", "agent", b"agent", "attributes", b"attributes", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "compute_seconds", b"compute_seconds", "flags", b"flags", "group", b"group", "host", b"host", "last_progress", b"last_progress", "location", b"location", "name", b"name", "nonfinite_step", b"nonfinite_step", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "since", b"since", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "straggler_factor", b"straggler_factor", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "actionable", b"actionable", "agent", b"agent", "attributes", b"attributes", "causes", b"causes", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "compute_seconds", b"compute_seconds", "flags", b"flags", "group", b"group", "host", b"host", "last_progress", b"last_progress", "location", b"location", "name", b"name", "nonfinite_step", b"nonfinite_step", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "since", b"since", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "straggler_factor", b"straggler_factor", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
     @typing.overload

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import google.protobuf.descriptor
 import google.protobuf.internal.enum_type_wrapper
+import google.protobuf.message
 import sys
 import typing
 
@@ -79,3 +80,25 @@ FLAG_CHECKPOINT_STALE: Flag.ValueType  # 4
 FLAG_FLAPPING: Flag.ValueType  # 5
 FLAG_HELD: Flag.ValueType  # 6
 global___Flag = Flag
+
+@typing.final
+class Cause(google.protobuf.message.Message):
+    """Why a worker is in trouble. It explains a verdict, and never makes one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    SENTENCE_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """Such as `memory`, `cpu`, `blocked` or `gpu`. Expect kinds that you do not know."""
+    sentence: builtins.str
+    """For people. Its words may change."""
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        sentence: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "sentence", b"sentence"]) -> None: ...
+
+global___Cause = Cause

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from heartbeat.core import limits
+from heartbeat.core.model.cause import Cause
 from heartbeat.core.model.incident import Availability, Incident
 from heartbeat.core.model.observation import Nonfinite, Position
 from heartbeat.core.model.report import Report
@@ -73,6 +74,7 @@ def test_every_field_of_a_report_crosses_the_wire():
         "numbers": {"loss": 1.5},
         "phase_seconds": {"data": 2.5},
         "attributes": {"task": "7"},
+        "causes": (Cause("cpu", "starved"),),
         "waits": Waits((Channel("0", "0-3", 41, 40, "barrier", "4 float32", "a.py:1"),), "peers", True, True),
         "nonfinite": Nonfinite("loss", 7, math.inf),
     }

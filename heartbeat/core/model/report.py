@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
+from heartbeat.core.model.cause import Cause
 from heartbeat.core.model.observation import Nonfinite, Position
-from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.states import FAILING, Flag, State
 from heartbeat.core.model.view import Worker
 from heartbeat.core.model.waits import Waits
 
@@ -59,6 +60,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     checkpoint_step: int | None = None
     checkpoint_age: float | None = None
     attributes: Mapping[str, str] = field(default_factory=dict)
+    causes: tuple[Cause, ...] = ()
 
     def essence(self) -> tuple[object, ...]:
         """All that is more than a counter. A change in it is pushed at once, under a new revision."""
@@ -77,6 +79,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
             self.location,
             self.stack_wait,
             self.drains_group,
+            [cause.kind for cause in self.causes] if self.causes and self.state in FAILING else None,
             self.reason if self.state in (State.UNHEALTHY, State.CRASHED, State.FINISHED) else "",
         )
 
@@ -108,4 +111,5 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
             numbers=self.numbers,
             phase_seconds=self.phase_seconds,
             attributes=self.attributes,
+            causes=self.causes,
         )

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from heartbeat.core.model.cause import Cause
 from heartbeat.core.model.states import FAILING, TABLE, UP, Flag, State
 from heartbeat.core.text import natural
 
@@ -42,6 +43,7 @@ class Worker:
     numbers: Mapping[str, float] = field(default_factory=dict)
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     attributes: Mapping[str, str] = field(default_factory=dict)
+    causes: tuple[Cause, ...] = ()
 
     @property
     def up(self) -> bool:
@@ -136,6 +138,8 @@ def as_json(item: Worker | Group | Event) -> dict[str, Any]:
     for name in _TIMES.intersection(plain):
         if plain[name] is not None:
             plain[name] = timestamp(plain[name])
+    if plain.get("causes"):
+        plain["causes"] = [{"kind": cause.kind, "sentence": cause.sentence} for cause in plain["causes"]]
     if plain.get("numbers"):
         plain["numbers"] = json_safe(plain["numbers"])
     return plain

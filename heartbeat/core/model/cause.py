@@ -1,0 +1,28 @@
+"""Why a worker is in trouble. A cause explains a verdict, and never makes one."""
+
+from msgspec import Struct
+
+from heartbeat.core.text import printable
+
+MOST_CAUSES = 4
+SENTENCE_LENGTH = 300
+
+# A kind is plain text and no enum, so that a reader passes on the kinds of a later release.
+EXCEPTION = "exception"
+MEMORY = "memory"
+CPU = "cpu"
+BLOCKED = "blocked"
+UNKILLABLE = "unkillable"
+GPU = "gpu"
+LINK = "link"
+
+
+class Cause(Struct, frozen=True, gc=False):
+    kind: str
+    sentence: str
+
+
+def bounded(causes: list[Cause] | tuple[Cause, ...]) -> tuple[Cause, ...]:
+    """The first few different ones, as printable lines. They quote paths and commands of the user's."""
+    kept = list(dict.fromkeys(causes))[:MOST_CAUSES]
+    return tuple(Cause(printable(c.kind, 32), printable(c.sentence, SENTENCE_LENGTH)) for c in kept)
