@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from heartbeat.agent.sources.notify import state as notify_state
-from heartbeat.agent.sources.output.lines import Lines, compile_pattern
+from heartbeat.agent.sources.output.lines import Lines
+from heartbeat.agent.sources.output.pattern import compile_pattern
 from heartbeat.agent.sources.record.reader import Damaged, RecordFile
 from heartbeat.agent.sources.tfevents.files import Listed
 from heartbeat.agent.sources.tfevents.records import RecordReader, checksum

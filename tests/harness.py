@@ -138,12 +138,14 @@ class Lab:
         out, err = process.communicate(input, timeout)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
-    def daemon(self, command, *arguments, address=None, http=None, token=None, env=None, **options):
+    def daemon(
+        self, command, *arguments, address=None, http=None, token=None, env=None, program=(), **options
+    ):
         """`heartbeat run`, `agent` or `monitor` on free ports, once it answers."""
         address = address or f"127.0.0.1:{free_port()}"
         http = http or f"127.0.0.1:{free_port()}"
         log = self.folder / f"{command}-{len(self.processes)}.log"
-        line = [HEARTBEAT, command, "--listen", address, "--http", http, *arguments]
+        line = [*(program or [HEARTBEAT]), command, "--listen", address, "--http", http, *arguments]
         with log.open("w") as out:
             process = self.spawn(*line, env=env, **{"stdout": out, "stderr": out} | options)
         daemon = Daemon(process, address, http, log, token)

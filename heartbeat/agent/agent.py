@@ -33,6 +33,7 @@ _FRESH_FOR = 0.05
 class Draining:
     grace: float = DEFAULT_GRACE
     whole_group: bool = False
+    stop_signal: int = 0  # For the command of `run`, as a drain begins.
 
 
 class Agent:
@@ -50,6 +51,8 @@ class Agent:
         self.poller, self.table, self.draining, self.note = poller, table, draining, note
         self.listeners: list[Callable[[], None]] = []
         self.leases = Leases()
+        self.ping_obstacle: Callable[[], str] = str  # Why pings may not be reaching us, if so.
+        self._obstacle = ""
         self.exit_code: int | None = None  # The one that a coordinator asked for.
         self.exiting = False  # It was told to end all workers, and then itself.
         self.monitor = attach(self)
@@ -161,7 +164,16 @@ class Agent:
         for listener in self.listeners:
             listener()
 
+    def _hold_leases_while_deaf(self) -> None:
+        obstacle = self.ping_obstacle() if self.leases else ""
+        if obstacle:
+            self.leases.feed_all(self.awake())
+        if obstacle and obstacle != self._obstacle:
+            self.note(f"the dead-man timer is held, since {obstacle}")
+        self._obstacle = obstacle
+
     def _act(self, now: float) -> None:
+        self._hold_leases_while_deaf()
         if self.leases and (lapsed := self.leases.expire(self.awake())):
             names = fold(name or "the coordinator" for name in lapsed)
             reason = f"no ping from {names} for {spell(max(lapsed.values()))}"

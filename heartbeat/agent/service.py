@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
@@ -41,6 +43,7 @@ class Subject(Protocol):
 class _Stream:
     def __init__(self, context: Any, authorized: bool) -> None:
         self.context, self.authorized = context, authorized
+        self.opened_at = time.monotonic()
         self.logged = 0  # The number of the last log line that it was sent.
         self.turn = asyncio.Lock()  # Writes take turns, in order.
         self.pushes: deque[pb.PingResponse] = deque(maxlen=QUEUED_PUSHES)
@@ -50,7 +53,14 @@ class _Stream:
 class PingService:
     """Call `publish` whenever the subject may have changed. No ping is answered before the first call."""
 
-    def __init__(self, subject: Subject, authorized: Callable[[Any], bool], hostname: str = "") -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        authorized: Callable[[Any], bool],
+        hostname: str = "",
+        token_missing_at: Callable[[], float] = lambda: -math.inf,
+    ) -> None:
+        self._token_missing_at = token_missing_at
         self._subject, self._authorized = subject, authorized
         self._hostname = hostname or socket.gethostname()
         self._incarnation = os.urandom(8).hex()
@@ -102,6 +112,7 @@ class PingService:
         self._streams.add(stream)
         try:
             async for request in requests:
+                self._check_token_was_there(stream)
                 await self._hear(request.ping, stream.authorized)
                 async with stream.turn:
                     await self._flush(stream)  # An answer must not overtake an older revision.
@@ -111,6 +122,11 @@ class PingService:
             self._streams.discard(stream)
             self._listening.discard(stream)
             stream.pushes.clear()
+
+    def _check_token_was_there(self, stream: _Stream) -> None:
+        """A stream shows its credentials only once. One that found no token file must dial again."""
+        if not stream.authorized and stream.opened_at < self._token_missing_at() + 1 < time.monotonic():
+            raise StatusError(grpc.StatusCode.UNAVAILABLE, "the agent's token file is back; connect again")
 
     async def _hear(self, request: pb.PingRequest, authorized: bool) -> None:
         _check(request, authorized)

@@ -97,9 +97,15 @@ Serving = Annotated[DaemonOptions, OptionGroup(_daemon_options)]
 Judging = Annotated[JudgeSettings, OptionGroup(_judge_settings)]
 
 
-def draining(grace: str | None, whole_group: bool) -> Draining:
+def draining(grace: str | None, whole_group: bool, stop_signal: str | None = None) -> Draining:
     seconds = duration(grace, "--grace", allow_zero=True)
-    return Draining(grace=DEFAULT_GRACE if seconds is None else seconds, whole_group=whole_group)
+    try:
+        number = 0 if stop_signal is None else parse_signal(stop_signal, "ask a program to stop")
+    except UsageError as error:
+        raise UsageError(f"--stop-signal: {error}") from None
+    return Draining(
+        stop_signal=number, grace=DEFAULT_GRACE if seconds is None else seconds, whole_group=whole_group
+    )
 
 
 def preempt_signals(text: str | None) -> frozenset[int]:

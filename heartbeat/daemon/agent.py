@@ -10,6 +10,7 @@ from heartbeat.core.progress.merging import Merger
 from heartbeat.daemon.daemon import Daemon, configure_log
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
 from heartbeat.system.paths import runtime_dir
+from heartbeat.system.slow_disk import bounded
 
 _LINGER = 1.0  # For the exit statuses of the workers that it has ended.
 
@@ -18,7 +19,7 @@ def run_agent(options: SidecarOptions) -> int:
     """The code to exit with."""
     inbox = SignalInbox()
     configure_log("agent", options.daemon)
-    chosen = options.sources or {"--dir": [runtime_dir() / "workers"]}
+    chosen = options.sources or {"--dir": [bounded(runtime_dir, "the runtime folder") / "workers"]}
     sources = create_sources("agent", chosen, Setup(stall_timeout=options.judging.stall_timeout))
     # What was saved about the workers is applied only by an agent that watches the same things.
     subject = [str(v.absolute() if isinstance(v, Path) else v) for values in chosen.values() for v in values]

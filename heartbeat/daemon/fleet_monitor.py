@@ -18,19 +18,22 @@ from heartbeat.system import logs
 from heartbeat.system.garbage import collect_on_growth
 from heartbeat.system.logs import log
 from heartbeat.system.loop import LoopThread
+from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_running
 
 _DAEMON_KEYS = [field.name for field in dataclasses.fields(DaemonOptions)]
 AT_START_ONLY = [key for key in _DAEMON_KEYS if key not in ("retention", "confirm_after", "log_format")]
 _LONGEST_STOP = 20.0
+_LONGEST_LOAD = 60.0  # A file at the size limit takes many seconds to parse.
 
 
 class FleetMonitor:
     def __init__(self, path: Path | None, flags: Mapping[str, str | Sequence[str]]) -> None:
         # First of all, so that a signal during start-up is acted on afterwards.
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._ending = False
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._signals.put(number))
+            signal.signal(number, self._on_signal)
         self._path, self._flags = path, flags
         self._first = self._load(known=None)
         self._config = self._first
@@ -56,6 +59,10 @@ class FleetMonitor:
                 log.error("could not stop within %g s; leaving all the same", _LONGEST_STOP)
             loop.stop()
 
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._ending |= number != signal.SIGHUP
+        self._signals.put(number)
+
     def _next_signal(self) -> int:
         while True:
             # The kernel may hand a signal to another thread, which does not wake this one.
@@ -63,6 +70,11 @@ class FleetMonitor:
                 return self._signals.get(timeout=0.25)
 
     def _load(self, known: Config | None) -> Config:
+        return bounded(
+            lambda: self._read(known), "the config or a target file", _LONGEST_LOAD, lambda: self._ending
+        )
+
+    def _read(self, known: Config | None) -> Config:
         config = load_config(self._path, self._flags)
         sources = config.sources()
         if not sources and not config.fixed_targets():
@@ -84,7 +96,7 @@ class FleetMonitor:
         stats = self._daemon.monitor.stats
         try:
             config = self._load(known=self._config)
-        except UsageError as error:
+        except (UsageError, NoAnswerError) as error:
             log.error("%s; keeping the old config", error)
             stats.config_ok = False
             return

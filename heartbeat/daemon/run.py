@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from heartbeat.agent.supervise.command_watcher import CommandWatcher
 from heartbeat.agent.supervise.launch import Launch
 from heartbeat.agent.supervise.signals import SignalInbox
 from heartbeat.agent.supervise.supervisor import Supervisor
-from heartbeat.core.errors import UsageError
+from heartbeat.core.errors import HeartbeatError, UsageError
 from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.policy.restarts import OnStall, Restarts
 from heartbeat.core.progress.merging import Merger
@@ -23,6 +22,7 @@ from heartbeat.core.text import printable
 from heartbeat.daemon.daemon import Daemon, configure_log
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
 from heartbeat.system.logs import log
+from heartbeat.system.slow_disk import bounded, is_told_to_end
 from heartbeat.worker import identity
 
 # These name what this sidecar holds. Another one that the command starts would collide with it.
@@ -37,19 +37,22 @@ def run_command(
 
     Bad input is an error before the command starts. After any other fault the command runs unwatched.
     """
+    launch = Launch(argv)  # Before signals are blocked, since a folder on PATH may hang.
     inbox = SignalInbox()
-    launch = Launch(argv)
     launch.environment.update(variables)
     for variable in _NOT_INHERITED:
         launch.environment.pop(variable, None)
-    supervisor = Supervisor(launch, inbox, restarts, options.draining.grace, options.drain_on)
+    supervisor = Supervisor(
+        launch, inbox, restarts, options.draining.grace, options.drain_on, options.draining.stop_signal
+    )
     with contextlib.ExitStack() as cleanup:
         try:
             _start_monitoring(argv, launch.environment, supervisor, restarts.on_stall, options, cleanup)
         except UsageError:
             raise
         except Exception as error:
-            log.warning("the command runs unwatched, since the sidecar could not start: %r", error)
+            why = str(error) if isinstance(error, HeartbeatError) else repr(error)
+            log.warning("the command runs unwatched, since the sidecar could not start: %s", why)
         return supervisor.run()
 
 
@@ -84,18 +87,23 @@ def _start_monitoring(
         for variable in source.WITHHELD:
             env.pop(variable, None)
         env.update(source.environment())
-        cleanup.callback(source.drain, _LINGER, _is_interrupted)
+        cleanup.callback(source.drain, _LINGER, is_told_to_end)
     supervisor.watcher = CommandWatcher(sidecar.agent, sidecar.thread, supervisor, on_stall, command, sources)
 
 
 def _private_folder(cleanup: contextlib.ExitStack) -> Path | None:
     try:
-        folder = folders.make_private()
-    except (OSError, UsageError) as error:
+        folder = bounded(folders.make_private, "the runtime folder")
+    except (OSError, HeartbeatError) as error:
         log.warning("cannot make a folder for the command's records: %s", error)
         return None
-    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    cleanup.callback(_remove, folder)
     return folder
+
+
+def _remove(folder: Path) -> None:
+    with contextlib.suppress(HeartbeatError):
+        bounded(lambda: shutil.rmtree(folder, ignore_errors=True), folder, 2.0)
 
 
 def _working_folder() -> str:
@@ -103,7 +111,3 @@ def _working_folder() -> str:
         return os.getcwd()
     except OSError:
         return ""
-
-
-def _is_interrupted() -> bool:
-    return bool(signal.sigpending() & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})

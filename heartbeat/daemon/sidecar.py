@@ -18,8 +18,10 @@ from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.table import WorkerTable
 from heartbeat.daemon.daemon import Daemon, DaemonOptions
+from heartbeat.daemon.hearing import Hearing
 from heartbeat.system.logs import log
 from heartbeat.system.loop import LoopThread
+from heartbeat.system.resources import raise_open_file_limit
 
 _START_WITHIN = 60.0
 _STOP_WITHIN = 15.0
@@ -44,6 +46,7 @@ class Sidecar:
     agent: Agent
 
     def __init__(self, daemon: Daemon, options: SidecarOptions) -> None:
+        raise_open_file_limit()
         self.thread = LoopThread("heartbeat-agent")
         self._daemon, self._draining = daemon, options.draining
         self._table = WorkerTable(options.judging, options.daemon.retention or Tuning().retention)
@@ -69,10 +72,15 @@ class Sidecar:
                 lambda control: monitor.attach(daemon.address, socket.gethostname(), control),
                 monitor.note,
             )
-            self._service = PingService(Coordination(self.agent), daemon.guard.authorized)
+            self._service = PingService(
+                Coordination(self.agent),
+                daemon.guard.authorized,
+                token_missing_at=lambda: daemon.guard.token_missing_at,
+            )
             self.agent.listeners.append(self._service.publish)
             monitor.events.listen(self._service.log)
             await daemon.start(self._service)
+            self.agent.ping_obstacle = Hearing(daemon.address, daemon.guard).obstacle
             self._opened_at = time.monotonic()
 
         self.thread.run(serve(), _START_WITHIN)

@@ -1,5 +1,6 @@
 """Where a daemon keeps its state, and the id by which agents know it again."""
 
+import errno
 import os
 import re
 import socket
@@ -7,14 +8,25 @@ import zlib
 from pathlib import Path
 
 from heartbeat.core.errors import UsageError
-from heartbeat.monitor.history import History
+from heartbeat.monitor.history.history import FILE, History
 from heartbeat.system.files import try_lock
 from heartbeat.system.logs import log
 from heartbeat.system.paths import state_home
+from heartbeat.system.slow_disk import NoAnswerError, bounded
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def claim_state_dir(given: Path | None, role: str, address: str) -> tuple[Path | None, int | None]:
     """A folder that no other daemon uses, and its lock. A home folder is often shared between hosts."""
+    try:
+        return bounded(lambda: _claim(given, role, address), f"the state folder {given or state_home()}")
+    except NoAnswerError as error:
+        log.warning("no history is kept: %s, or give another --state-dir", error)
+        return None, None
+
+
+def _claim(given: Path | None, role: str, address: str) -> tuple[Path | None, int | None]:
     if given is not None and os.path.exists(given) and not os.path.isdir(given):
         raise UsageError(f"--state-dir {given} is a file; name a folder")
     base = given or state_home()
@@ -29,6 +41,8 @@ def claim_state_dir(given: Path | None, role: str, address: str) -> tuple[Path |
             if (lock := try_lock(folder / "lock")) is not None:
                 return folder, lock
         except OSError as error:
+            if error.errno in _NO_LOCKS and folder == base and not (base / FILE).exists():
+                continue  # Nothing would keep another host out of the shared folder.
             # Read-only or full: the history says which, and still reads what is there.
             if os.path.isdir(folder):
                 return folder, None

@@ -1,6 +1,7 @@
 """Who may ask a daemon what."""
 
 import hmac
+import math
 from typing import Any
 
 from heartbeat.core.errors import UsageError
@@ -32,6 +33,15 @@ class Guard:
         return self._mutual or any(
             key == "authorization" and self.accepts(value)
             for key, value in context.invocation_metadata() or ()
+        )
+
+    @property
+    def token_missing_at(self) -> float:
+        """When callers last could not have read the automatic token. Infinite while they cannot."""
+        return (
+            self._source.missing_at
+            if isinstance(self._source, AutomaticToken) and not self._mutual
+            else -math.inf
         )
 
     def close(self) -> None:

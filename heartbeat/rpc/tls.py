@@ -1,17 +1,16 @@
 """Certificates, read again when they are rotated."""
 
 import contextlib
-import time
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from heartbeat.core.errors import UsageError
-from heartbeat.system.logs import Repeats
+from heartbeat.system.files import open_regular
+from heartbeat.system.slow_disk import Followed, bounded
 
 _LARGEST = 1024 * 1024
-_REREAD_AFTER = 1.0
 
 Material = tuple[bytes | None, bytes | None, bytes | None]
 
@@ -23,22 +22,22 @@ class Certificates:
         if (cert is None) != (key is None):
             raise UsageError("--tls-cert and --tls-key go together; give both")
         self._paths = ca, cert, key
-        self._repeats = Repeats()
-        self._material = self._read()
-        self._check()
-        self._read_at = time.monotonic()
+        first = bounded(self._read_checked, " or ".join(str(path) for path in self._paths if path))
+        self._followed = Followed(first, self._reread, "certificates")
 
     def current(self) -> Material:
-        if time.monotonic() - self._read_at > _REREAD_AFTER:
-            self._read_at = time.monotonic()
-            try:
-                if (material := self._read()) != self._material:
-                    self._check()
-                    if material == self._read():
-                        self._material = material
-            except UsageError as error:
-                self._repeats.warn("rotation", f"keeping the certificates in use: {error}")
-        return self._material
+        return self._followed.current()
+
+    def _read_checked(self) -> Material:
+        material = self._read()
+        self._check()
+        return material
+
+    def _reread(self, old: Material) -> Material:
+        if (material := self._read()) == old:
+            return old
+        self._check()
+        return material if material == self._read() else old  # Else it changed while it was checked.
 
     def _read(self) -> Material:
         ca, cert, key = (None if path is None else _read(path) for path in self._paths)
@@ -64,7 +63,7 @@ class Certificates:
 
 def _read(path: Path) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=open_regular) as file:
             data = file.read(_LARGEST + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

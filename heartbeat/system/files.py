@@ -1,9 +1,16 @@
-"""Writes that are never seen half done, and locks that end with their process."""
+"""Atomic writes, locks that end with their process, and what kind of file or disk a path is."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import stat
 from pathlib import Path
+
+_NETWORK = frozenset(
+    {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "afs", "9p", "virtiofs", "vboxsf", "ceph"}
+    | {"lustre", "gpfs", "beegfs", "panfs", "wekafs", "pvfs2", "ocfs2", "gfs2", "glusterfs"}
+)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -18,6 +25,26 @@ def write_atomically(path: Path, data: bytes) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def open_regular(path: str, flags: int) -> int:
+    """An opener for `open` that refuses a pipe or a device, which could block for good."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "Is a directory" if stat.S_ISDIR(mode) else "Not a regular file")
+    return descriptor
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether the path is on a file system that other hosts may share. Any FUSE mount counts as one."""
+    import psutil  # Clients, which load this module too, start faster without it.
+
+    real = Path(os.path.realpath(path))
+    # Of two mounts on one folder, the later hides the earlier.
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((mounts[folder] for folder in (real, *real.parents) if folder in mounts), "")
+    return kind in _NETWORK or "fuse" in kind
 
 
 def try_lock(path: Path) -> int | None:

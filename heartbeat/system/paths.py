@@ -1,5 +1,6 @@
 """The user's own folders."""
 
+import errno
 import os
 import stat
 from pathlib import Path
@@ -26,6 +27,15 @@ def runtime_dir() -> Path:
     except OSError as error:
         raise UsageError(f"cannot use {folder}: {error.strerror}; {mend}") from None
     return folder
+
+
+def remake_private(folder: Path) -> None:
+    """Make a folder of ours again after it was removed. Raises OSError if another user has taken its place."""
+    if not folder.parent.exists():
+        remake_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid() or folder.parent.stat().st_uid not in (0, os.getuid()):
+        raise PermissionError(errno.EPERM, f"{folder} now belongs to another user")
 
 
 def state_home() -> Path:

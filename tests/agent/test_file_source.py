@@ -80,7 +80,7 @@ def test_a_file_system_that_hangs_blocks_no_poll_and_accuses_nobody(tmp_path, mo
         assert hanging.wait(PATIENCE)
         seen = watching.source.poll(time.monotonic() + 100)[0]
     answer.set()
-    assert "has not answered" in seen.status
+    assert "has not answered" in seen.blind
     assert seen.least_deadline > 100
 
 

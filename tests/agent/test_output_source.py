@@ -6,10 +6,12 @@ import struct
 import subprocess
 import termios
 import threading
+import time
 
 import pytest
 
-from heartbeat.agent.sources.output.lines import BACKLOG_BYTES, Lines, compile_pattern
+from heartbeat.agent.sources.output.lines import BACKLOG_BYTES, LINE_BYTES, Lines
+from heartbeat.agent.sources.output.pattern import compile_pattern
 from heartbeat.agent.sources.output.source import OutputSource
 from heartbeat.core.errors import UsageError
 from tests.agent.watching import Watching
@@ -52,7 +54,52 @@ def test_lines(pattern, chunks, expected):
     assert steps(pattern, *chunks) == expected
 
 
-@pytest.mark.parametrize("pattern", ["", "(", "a" * 2000, "a{99999999999999999999}", "(a{9999}){9999}"])
+def test_a_step_between_megabytes_of_noise_is_found():
+    noise = (b"DEBUG " + b"0.123 " * 30 + b"\n") * 10_000
+    assert steps(r"step (\d+)", noise + b"step 7\n" + noise) == [7]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [b"step 1\n" + b"x\n" * BACKLOG_BYTES, b"x" * LINE_BYTES + b" step 1\n"],
+    ids=["flood", "long line"],
+)
+def test_skipped_output_is_not_taken_for_silence(output):
+    with open(os.devnull, "wb") as out:
+        source = OutputSource(r"step (\d+)", (out.fileno(),) * 2)
+        with open(source.descriptors()[0], "wb", closefd=False) as inlet:
+            inlet.write(output)
+        source.spawned()
+        source.drain(PATIENCE)
+    (first,), (second,) = source.poll(time.monotonic()), source.poll(time.monotonic())
+    assert first.blind and first.step is None
+    assert not second.blind
+
+
+def test_patterns_of_ordinary_size_are_taken():
+    for pattern in (
+        r"\d{4}-\d{2}-\d{2} (\w+ )+step (\d+)",
+        r"(?x) step \s+ (\d{1,9})  # {a comment}",
+        r"\{ 5\}",
+    ):
+        compile_pattern(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "",
+        "(",
+        "a" * 2000,
+        "a{99999999999999999999}",
+        "(a{9999}){9999}",
+        "(?x)((a{ 1000}){ 1000}){ 1000}",
+        "(?x)(a{1 0 0 0}){1#c\n000}",
+        "(" * 30 + "a" + ")+" * 30,
+        "(" * 14 + "a" + "){2,}" * 14,
+        "(?:" + "[ab]" * 200 + "){40000}",
+    ],
+)
 def test_a_bad_pattern(pattern):
     with pytest.raises(UsageError, match="--progress-regex"):
         OutputSource(pattern)

@@ -1,10 +1,6 @@
 """A new source is one module and one line in the registry."""
 
-import subprocess
-
 import pytest
-
-from tests.harness import Daemon, free_port
 
 WITH_A_NEW_SOURCE = """
     import sys, types
@@ -29,11 +25,7 @@ WITH_A_NEW_SOURCE = """
 
 @pytest.mark.parametrize("command", [["agent"], ["run", "sleep", "600"]], ids=["agent", "run"])
 def test_a_registered_source_brings_its_option_and_its_workers(lab, command):
-    address, http, log = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}", lab.folder / "log"
-    flags = ["--listen", address, "--http", http, "--queue", "mail", "--queue", "images"]
-    with log.open("w") as out:
-        line = [*lab.script(WITH_A_NEW_SOURCE), command[0], *flags, *command[1:]]
-        process = lab.spawn(*line, stdout=out, stderr=subprocess.STDOUT)
-    daemon = Daemon(process, address, http, log, None)
+    flags = ["--queue", "mail", "--queue", "images"]
+    daemon = lab.daemon(command[0], *flags, *command[1:], program=lab.script(WITH_A_NEW_SOURCE))
     daemon.wait_for("mail", "healthy")
     daemon.wait_for("images", "healthy")

@@ -32,7 +32,7 @@ class Source(ABC):
     def create(cls, value: Any, setup: Setup) -> "Source":
         """The source for one value of its option, or for None if it has no option.
 
-        Called in the main thread before anything starts. Raise UsageError for a bad value.
+        Called before anything starts, and given a few seconds. Raise UsageError for a bad value.
         """
         constructor: Callable[[Any], Source] = cls
         return constructor(value)

@@ -1,12 +1,14 @@
 """The command that `run` started, as its supervisor reports it."""
 
 import os
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from heartbeat.agent.process_state import ending_of, is_stopped
 from heartbeat.agent.sources.base import Source
+from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.observation import Observation, Role
 
 
@@ -16,6 +18,7 @@ class CommandSource(Source):
     def __init__(self, name: str, group: str) -> None:
         self._name, self._group = name, group
         self._starts: list[Observation] = []
+        self._leftover: list[Observation] = []
 
     def begin(self, pid: int, at: float) -> None:
         self._starts.append(
@@ -38,8 +41,21 @@ class CommandSource(Source):
             ending = replace(ending, clean=False, detail=detail)
         self._starts[-1] = replace(self._starts[-1], ending=ending)
 
+    def note_leftover(self, problem: str) -> None:
+        """List what could not be killed as a failing worker of its own, until called with no problem."""
+        now = time.monotonic()
+        leftover = Observation(
+            incarnation=f"leftover-{now}",
+            name=f"{self._name[: NAME_LENGTH - 9]}.leftover",
+            group=self._group,
+            started_at=now,
+            expects_progress=False,
+            failure=problem,
+        )
+        self._leftover = [leftover] if problem else []
+
     def poll(self, now: float) -> Sequence[Observation]:
-        return [
+        return self._leftover + [
             replace(start, stopped=True) if not start.ending and is_stopped(start.pid) else start
             for start in self._starts
         ]

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from heartbeat.agent.sources.base import Setup, Source
-from heartbeat.core.errors import UsageError
+from heartbeat.core.errors import HeartbeatError
 from heartbeat.system.logs import log
+from heartbeat.system.slow_disk import bounded
 
 
 class SourceOption(NamedTuple):
@@ -64,7 +65,7 @@ def create_sources(command: str, chosen: Chosen, setup: Setup) -> list[Source]:
             continue
         try:
             sources.append(_create(kind, None, setup))
-        except (OSError, UsageError) as error:
+        except (OSError, HeartbeatError) as error:
             log.warning("going on without %s: %s", kind.place.partition(":")[2], error)
     return sources
 
@@ -72,4 +73,4 @@ def create_sources(command: str, chosen: Chosen, setup: Setup) -> list[Source]:
 def _create(kind: SourceKind, value: Any, setup: Setup) -> Source:
     module, name = kind.place.split(":")
     source: type[Source] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return source.create(value, setup)
+    return bounded(lambda: source.create(value, setup), value or setup.private_folder or name)

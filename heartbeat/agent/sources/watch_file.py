@@ -20,12 +20,14 @@ from heartbeat.core.model.observation import Observation, Position
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import printable, quote
 from heartbeat.system.logs import Repeats
+from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_thread
 
 ENTRIES = 10_000
 _PERIOD = 0.5
 _LONGEST_REST = 30.0
-_SLOW = 5.0
+_SLOW = 1.0
+_CANNOT_READ = "cannot read"
 
 
 class FileSource(Source):
@@ -33,9 +35,9 @@ class FileSource(Source):
         self._path = Path(path).absolute()
         self._name = printable(str(path), NAME_LENGTH)
         try:
-            self._path.stat()
-        except FileNotFoundError:
-            pass  # The job may be about to make it.
+            bounded(self._path.stat, self._path, 1.0)
+        except (FileNotFoundError, NoAnswerError):
+            pass  # The job may be about to make it, and the status tells of a file system that hangs.
         except OSError as error:
             raise UsageError(
                 f"--watch-file {quote(str(path))}: {error.strerror}; give another path"
@@ -45,6 +47,7 @@ class FileSource(Source):
         self._repeats = Repeats()
         self._looking_since: float | None = None
         self._period = _PERIOD
+        self._took = 0.0  # The last look.
         self.reset()
 
     def start(self, wake: Callable[[], None]) -> None:
@@ -52,18 +55,19 @@ class FileSource(Source):
 
     def poll(self, now: float) -> Sequence[Observation]:
         seen, since = self._seen, self._looking_since
-        blind = 0.0 if since is None else now - since
-        least = 3 * (self._period + blind)
+        waited = 0.0 if since is None else now - since
+        least = 3 * (self._period + waited)
         if seen.progress_at is not None:
             # One checkpoint is a burst of changes, whose short gaps say nothing of the wait for the next.
             # Until changes have gone on for as long, the wait for the first is the better guide.
             first_wait = self._first_change - seen.started_at
             if seen.progress_at - self._first_change < first_wait:
                 least = max(least, 3 * first_wait)
-        status = (
-            f"the file system of {self._name} has not answered for {spell(blind)}" if blind > _SLOW else ""
-        )
-        return [replace(seen, least_deadline=least, status=status or seen.status)]
+        if waited > max(_SLOW, 3 * min(self._took, _LONGEST_REST)):
+            seen = replace(
+                seen, blind=f"the file system of {self._name} has not answered for {spell(waited)}"
+            )
+        return [replace(seen, least_deadline=least)]
 
     def reset(self) -> None:
         digest = hashlib.sha256(os.fsencode(self._path)).hexdigest()[:16]
@@ -86,7 +90,7 @@ class FileSource(Source):
             except FileNotFoundError:
                 current, problem = known, f"{self._name} does not exist"
             except OSError as error:
-                current, problem = known, f"cannot read {self._name}: {error.strerror}"
+                current, problem = known, f"{_CANNOT_READ} {self._name}: {error.strerror}"
                 self._repeats.warn("read", problem)
             self._looking_since = None
             now = time.monotonic()
@@ -94,6 +98,7 @@ class FileSource(Source):
             if self._note(turn > 0 and current != known, problem, now):
                 wake()
             known = current
+            self._took = now - began
             self._period = min(max(_PERIOD, 50 * (now - began)), _LONGEST_REST, 2 * self._period)
             if self._closed.wait(self._period):
                 return
@@ -101,7 +106,10 @@ class FileSource(Source):
     def _note(self, changed: bool, problem: str, now: float) -> bool:
         """Whether this is the first change."""
         with self._lock:
-            seen = replace(self._seen, status=problem)
+            unreadable = problem.startswith(_CANNOT_READ)
+            seen = replace(
+                self._seen, status="" if unreadable else problem, blind=problem if unreadable else ""
+            )
             first = changed and seen.progress_at is None
             if first:
                 self._first_change = now

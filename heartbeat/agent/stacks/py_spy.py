@@ -74,7 +74,9 @@ class StackTaker:
                 return await asyncio.wait_for(asyncio.wrap_future(result), self._seconds + 2)
             except TimeoutError:
                 error = f"reading process {pid} timed out; it may be stuck in the kernel"
-                return Stacks(worker=worker, group=group, time=time.time(), error=error)
+            except OSError as problem:
+                error = f"the agent cannot read process {pid}: {problem.strerror}"
+            return Stacks(worker=worker, group=group, time=time.time(), error=error)
 
 
 def _capture(worker: str, group: str, pid: int, stuck: int, deadline: float) -> Stacks:

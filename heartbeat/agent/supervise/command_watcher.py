@@ -1,5 +1,6 @@
 """The bridge between the supervisor, in the main thread, and the agent, on its loop."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -8,6 +9,7 @@ from heartbeat.agent.agent import Agent
 from heartbeat.agent.sources.base import Source
 from heartbeat.agent.sources.command import CommandSource
 from heartbeat.agent.supervise.supervisor import Supervisor, Watcher
+from heartbeat.agent.supervise.termination import Stage
 from heartbeat.core.model.states import ENDED, STUCK, Flag
 from heartbeat.core.policy.restarts import OnStall
 from heartbeat.system.logs import log
@@ -67,6 +69,12 @@ class CommandWatcher(Watcher):
         log.warning("%s", action)
         self._post(lambda: self._note(action))
 
+    def forcing(self, stage: Stage) -> None:
+        self._post(lambda: self._agent.stopper.note_force(stage, self._agent.table.live()))
+
+    def unkillable(self, survivors: str) -> None:
+        self._post(lambda: self._command.note_leftover(survivors))
+
     def signalled(self, reason: str, grace: float) -> None:
         order = self._agent.order(reason, grace, by_signal=True)
         self._post(lambda: self._agent.stopper.drain_all(order))
@@ -90,7 +98,8 @@ class CommandWatcher(Watcher):
             work()
             self._agent.wake()
 
-        self._thread.loop.call_soon_threadsafe(run)
+        with contextlib.suppress(RuntimeError):  # The loop has died. The command goes on unwatched.
+            self._thread.loop.call_soon_threadsafe(run)
 
     def _note(self, action: str) -> None:
         own = [report for report in self._agent.table.reports if report.pid == self._pid]

@@ -33,16 +33,16 @@ class Launch:
     def __init__(self, argv: Sequence[str]) -> None:
         self.environment = _original_environment()
         self._argv, self._path = list(argv), _find(argv[0])
-        self._inherited = _inheritable()
+        self._inherited = inheritable_descriptors()
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         # Fill closed standard descriptors, or a socket of ours lands there. The command finds them closed.
         while (filler := os.open(os.devnull, os.O_RDWR)) <= 2:
             pass
-        os.close(filler)
+        self._null = filler
 
     def spawn(self, mask: Iterable[int], outputs: Sequence[int] = ()) -> int:
         """`outputs` replace stdout and stderr. No fork: gRPC's threads are running."""
-        for descriptor in _inheritable() - self._inherited:
+        for descriptor in inheritable_descriptors() - self._inherited:
             with contextlib.suppress(OSError):
                 os.set_inheritable(descriptor, False)
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(outputs, 1)]
@@ -70,10 +70,9 @@ class Launch:
 
     def let_go(self, keep: Iterable[int]) -> None:
         """After the last start: close our copies, so that the far end of a pipe sees the command close it."""
-        null = os.open(os.devnull, os.O_RDWR)
         for descriptor in self._inherited.difference(keep):
-            os.dup2(null, descriptor, inheritable=descriptor <= 2)
-        os.close(null)
+            with contextlib.suppress(OSError):
+                os.dup2(self._null, descriptor, inheritable=descriptor <= 2)
 
 
 def adopt_orphans() -> None:
@@ -106,7 +105,7 @@ def _is_binary(path: str) -> bool:
         return b"\0" in file.readline(256)
 
 
-def _inheritable() -> set[int]:
+def inheritable_descriptors() -> set[int]:
     try:
         candidates: Iterable[int] = map(int, os.listdir("/dev/fd"))
     except OSError:

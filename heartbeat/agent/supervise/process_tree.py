@@ -2,15 +2,19 @@
 
 import contextlib
 import os
-import signal
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 import psutil
 
-KILL_AFTER = 5.0  # From SIGTERM to SIGKILL.
-TERMINATE = (signal.SIGTERM, signal.SIGCONT)  # A stopped process acts on no signal but SIGKILL.
+from heartbeat.core.text import printable
+from heartbeat.system.resources import free_descriptors
+
+_DESCRIBED = 4
+
+# The sidecar's own long-lived children. They are no part of the job, so they are not ended with it.
+helpers: set[int] = set()
 
 
 def can_see_processes() -> bool:
@@ -39,32 +43,60 @@ class ProcessTree:
     """
 
     def __init__(self, roots: Iterable[int]) -> None:
+        self._roots = list(roots) if can_see_processes() else []
         self._members: set[psutil.Process] = set()
-        for pid in roots if can_see_processes() else ():
-            with contextlib.suppress(psutil.Error):
-                self._members.add(psutil.Process(pid))
+        self._parents: dict[int, int] = {}
 
     def living(self, spared: Collection[int] = ()) -> set[int]:
-        """Looks for new descendants, except at and beneath the `spared`. Reads all of /proc."""
+        """Looks for new descendants, except at and beneath the `spared`. Reads all of /proc.
+
+        The first call also takes note of the roots. Raises OSError if no descriptor can be had.
+        """
+        try:
+            self._scan({*spared, *helpers, os.getpid()})
+        except OSError:
+            free_descriptors()
+            self._scan({*spared, *helpers, os.getpid()})
+        return {member.pid for member in self._members} - {os.getpid()}
+
+    def topmost(self) -> set[int]:
+        """The members, as last found, whose parent is no member."""
+        pids = {member.pid for member in self._members} - {os.getpid()}
+        return {pid for pid in pids if self._parents.get(pid) not in pids}
+
+    def send(self, pids: Collection[int], number: int) -> None:
+        for member in self._members:
+            if member.pid in pids:
+                with contextlib.suppress(psutil.Error, OSError):
+                    member.send_signal(number)
+
+    def describe(self, pids: Collection[int]) -> str:
+        """Such as "pid 12 (python, disk-sleep), pid 15"."""
+        words = {pid: f"pid {pid}" for pid in sorted(pids)[:_DESCRIBED]}
+        for member in self._members:
+            if member.pid in words:
+                with contextlib.suppress(psutil.Error, OSError):
+                    words[member.pid] += f" ({printable(member.name(), 32)}, {member.status()})"
+        more = f" and {len(pids) - _DESCRIBED} more" if len(pids) > _DESCRIBED else ""
+        return ", ".join(words.values()) + more
+
+    def _scan(self, skipped: Collection[int]) -> None:
+        for pid in self._roots:
+            with contextlib.suppress(psutil.Error):
+                self._members.add(psutil.Process(pid))
+        self._roots = []
         children = defaultdict(list)
+        parents = {}
         for pid in psutil.pids() if self._members else ():
-            if pid not in spared and pid != os.getpid():
+            if pid not in skipped:
                 with contextlib.suppress(psutil.Error):
                     process = psutil.Process(pid)
-                    children[process.ppid()].append(process)
+                    parents[pid] = process.ppid()
+                    children[parents[pid]].append(process)
         found = [member for member in self._members if member.is_running()]
         for member in found:
             found.extend(children.pop(member.pid, ()))
-        self._members = set(filter(_is_alive, found))
-        return {member.pid for member in self._members} - {os.getpid()}
-
-    def send(self, *signals: int) -> None:
-        """To the members as last found."""
-        for number in signals:
-            for member in self._members:
-                if member.pid != os.getpid():
-                    with contextlib.suppress(psutil.Error):
-                        member.send_signal(number)
+        self._members, self._parents = set(filter(_is_alive, found)), parents
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -33,13 +33,13 @@ def name_of(number: int) -> str:
         return f"signal {number}"
 
 
-def parse_signal(text: str) -> int:
+def parse_signal(text: str, purpose: str = "announce a preemption") -> int:
     """`USR1`, `SIGUSR1` or `10`."""
     word = text.strip().upper()
     is_number = word.isascii() and word.isdigit() and len(word) < 4
     number = int(word) if is_number else signal.Signals.__members__.get("SIG" + word.removeprefix("SIG"), 0)
     if number not in RECEIVED - {signal.SIGCHLD, signal.SIGCONT}:
-        raise UsageError(f"{quote(text)} is not a signal that can announce a preemption; try USR1 or TERM")
+        raise UsageError(f"{quote(text)} is not a signal that can {purpose}; try USR1 or TERM")
     return number
 
 

@@ -1,18 +1,19 @@
 """Stopping workers: tell them, wait out the grace, keep their stacks, then SIGTERM and SIGKILL."""
 
 import asyncio
-import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from heartbeat.agent.embedded_monitor import EmbeddedMonitor, Note
 from heartbeat.agent.stacks.captures import StackCaptures
-from heartbeat.agent.supervise.process_tree import KILL_AFTER, TERMINATE, ProcessTree, descendants
+from heartbeat.agent.supervise.process_tree import ProcessTree, descendants
+from heartbeat.agent.supervise.termination import LONGEST, Stage, Termination
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.table import LocalWorker, StopOrder, WorkerTable
 from heartbeat.core.text import fold
+from heartbeat.system.logs import Repeats
 from heartbeat.system.tasks import spawn
 
 EVIDENCE_WAIT = 20.0
@@ -41,6 +42,7 @@ class Stopper:
         self.command: Command | None = None
         self._table, self._evidence, self._monitor = table, evidence, monitor
         self._note, self._poll = note, poll
+        self._repeats = Repeats()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def stop(self, entries: Sequence[LocalWorker], order: StopOrder, exit_code: int | None = None) -> None:
@@ -57,7 +59,7 @@ class Stopper:
         if self.command and (follows := self._command_follows(entries)):
             self.command.expect_end(order.deadline + follows - time.monotonic(), exit_code)
             self._table.excuse(order.reason, order.deadline + follows)
-        spawn(self._see_out(entries, order), "the stop of workers", self._tasks)
+        spawn(self._stop_after_grace(entries, order), "the stop of workers", self._tasks)
 
     def stop_all(self, order: StopOrder, exit_code: int | None = None) -> None:
         if self.command is None:
@@ -71,6 +73,11 @@ class Stopper:
         if self._table.blanket is None:
             self._table.blanket = order
             self._announce(_told(order), self._table.live())
+
+    def note_force(self, stage: Stage, entries: Sequence[LocalWorker]) -> None:
+        """The ending of these workers will say that they did not stop by themselves."""
+        for entry in entries:
+            entry.forced = "SIGKILL" if stage >= Stage.KILL else "SIGTERM"
 
     @property
     def idle(self) -> bool:
@@ -88,20 +95,28 @@ class Stopper:
         if any(entry.report and entry.report.lockstep for entry in stopping):
             return _LAUNCHER_FOLLOWS
         goes_on = any(e.report and not e.report.launcher and e.order is None for e in self._table.live())
-        return 0.0 if goes_on else 2 * KILL_AFTER
+        return 0.0 if goes_on else LONGEST + 5
 
-    async def _see_out(self, entries: Sequence[LocalWorker], order: StopOrder) -> None:
-        pids = await self._own_pids(entries, order)
-        family = ProcessTree(pids)
-        members = await asyncio.to_thread(family.living)
-        for entry in self._table.live():
-            if entry.report and entry.report.pid in members and entry.order is None:
-                entry.order = order  # It goes with its parent, so it gets the same warning.
+    async def _stop_after_grace(self, entries: Sequence[LocalWorker], order: StopOrder) -> None:
+        loop = asyncio.get_running_loop()
 
         def remaining() -> list[LocalWorker]:
             return [entry for entry in self._table.live() if entry.order is order]
 
-        while await asyncio.to_thread(family.living) or remaining():
+        def announce(stage: Stage, text: str) -> None:
+            self.note_force(stage, [e for e in remaining() if e.report and e.report.pid in members])
+            self._announce(text, remaining() or entries)
+
+        tree, members = await self._find_processes(entries, order)
+        termination = Termination(tree, lambda stage, text: loop.call_soon_threadsafe(announce, stage, text))
+        for entry in self._table.live():
+            if entry.report and entry.report.pid in members and entry.order is None:
+                entry.order = order  # It goes with its parent, so it gets the same warning.
+
+        async def any_alive() -> bool:
+            return bool(await asyncio.to_thread(termination.look)) or termination.unseen
+
+        while await any_alive() or remaining():
             if time.monotonic() >= order.deadline:
                 break
             await asyncio.sleep(_LOOK_EVERY)
@@ -110,15 +125,22 @@ class Stopper:
         if beyond := [e for e in remaining() if e.report and e.report.pid not in members]:
             self._announce("the grace is over, but this is no process that the agent may signal", beyond)
         await self.save_evidence(remaining())
-        if not await asyncio.to_thread(family.living):
-            return
-        self._announce("the grace is over: sending SIGTERM", remaining() or entries)
-        family.send(*TERMINATE)
-        if not await _ends_within(family, KILL_AFTER):
-            self._announce(
-                f"still running after {spell(KILL_AFTER)}: sending SIGKILL", remaining() or entries
-            )
-            await _ends_within(family, KILL_AFTER, signal.SIGKILL)
+        while termination.stage is not Stage.UNKILLABLE and await any_alive():
+            if not termination.unseen:
+                await asyncio.to_thread(termination.advance, time.monotonic(), "the grace is over")
+            await asyncio.sleep(_LOOK_EVERY / 2)
+
+    async def _find_processes(
+        self, entries: Sequence[LocalWorker], order: StopOrder
+    ) -> tuple[ProcessTree, set[int]]:
+        """The workers' processes and their descendants. With no free descriptor, it waits for one."""
+        while True:
+            try:
+                tree = ProcessTree(await self._own_pids(entries, order))
+                return tree, await asyncio.to_thread(tree.living)
+            except OSError as error:
+                self._repeats.warn("find", f"cannot yet find the processes to stop: {error.strerror}")
+                await asyncio.sleep(_LOOK_EVERY)
 
     async def _own_pids(self, entries: Sequence[LocalWorker], order: StopOrder) -> set[int]:
         ours = await asyncio.to_thread(descendants) if self.command else None
@@ -141,14 +163,3 @@ def _told(order: StopOrder) -> str:
     return f"told to stop ({order.reason})" + (
         f", with {spell(grace)} of grace" if grace < float("inf") else ""
     )
-
-
-async def _ends_within(family: ProcessTree, seconds: float, *signals: int) -> bool:
-    """The signals go out again and again, for children that were forked meanwhile."""
-    deadline = time.monotonic() + seconds
-    while await asyncio.to_thread(family.living):
-        if time.monotonic() > deadline:
-            return False
-        family.send(*signals)
-        await asyncio.sleep(_LOOK_EVERY / 2)
-    return True

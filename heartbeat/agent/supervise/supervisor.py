@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from heartbeat.agent.supervise.launch import Launch, adopt_orphans
-from heartbeat.agent.supervise.process_tree import KILL_AFTER, TERMINATE, ProcessTree, descendants
+from heartbeat.agent.supervise.process_tree import ProcessTree, descendants
 from heartbeat.agent.supervise.signals import (
     JOB_CONTROL,
     Arrival,
@@ -23,8 +23,11 @@ from heartbeat.agent.supervise.signals import (
     take_default_action,
 )
 from heartbeat.agent.supervise.stopping import EVIDENCE_WAIT
+from heartbeat.agent.supervise.termination import STEP, Stage, Termination
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.policy.restarts import Restarts
+from heartbeat.system.logs import Repeats
+from heartbeat.system.resources import reserve_descriptors
 
 # __WNOTHREAD: leave the children of other threads, such as py-spy, to those who wait for them.
 _WAIT_FLAGS = os.WNOHANG | os.WUNTRACED | os.WCONTINUED | (0x20000000 if sys.platform == "linux" else 0)
@@ -45,6 +48,12 @@ class Watcher:
     def reaped(self, pid: int, returncode: int) -> None: ...
     def note(self, action: str) -> None: ...
 
+    def forcing(self, stage: Stage) -> None:
+        """The processes that are left are about to be signalled."""
+
+    def unkillable(self, survivors: str) -> None:
+        """Processes of the last start hold up the next one. Empty once they are gone."""
+
     def signalled(self, reason: str, grace: float) -> None:
         """A signal says that all should stop. The grace is infinite if we only passed the signal on."""
 
@@ -60,15 +69,27 @@ class Watcher:
 
 
 class Supervisor:
-    """`drain_on` are the signals that we hold back, to drain for `grace` instead."""
+    """`drain_on` are the signals that we hold back, to drain for `grace` instead.
+
+    `stop_signal`, unless it is 0, goes to the command as any drain begins.
+    """
 
     def __init__(
-        self, launch: Launch, inbox: SignalInbox, restarts: Restarts, grace: float, drain_on: frozenset[int]
+        self,
+        launch: Launch,
+        inbox: SignalInbox,
+        restarts: Restarts,
+        grace: float,
+        drain_on: frozenset[int],
+        stop_signal: int = 0,
     ) -> None:
         self.watcher = Watcher()
         self.pid = 0
         self._launch, self._inbox, self._restarts = launch, inbox, restarts
         self._grace, self._drain_on = grace, drain_on
+        self._stop_signal = stop_signal
+        self._stop_signal_sent = False
+        self._repeats = Repeats()
         self._group_signals = GroupSignals()
         self._inherited_children = (
             descendants()
@@ -108,7 +129,7 @@ class Supervisor:
             while True:
                 began = time.monotonic()
                 self._start()
-                returncode = self._wait_for_end()
+                returncode = self._supervise()
                 if not self._wait_to_restart(returncode, time.monotonic() - began):
                     break
         finally:
@@ -120,6 +141,7 @@ class Supervisor:
         return returncode
 
     def _start(self) -> None:
+        reserve_descriptors()
         outputs = self.watcher.outputs()
         self._stall, self._stopped, self._last_interrupt = "", False, 0
         self._pending_at_start = set(
@@ -133,11 +155,28 @@ class Supervisor:
         if not self._group_signals.pid:
             self._group_signals.start()
 
+    def _supervise(self) -> int:
+        """The exit status of this start. A fault of ours must not leave the command without its supervisor."""
+        while True:
+            try:
+                return self._wait_for_end()
+            except Exception:
+                self._repeats.warn("fault", "a fault in the supervisor; it goes on", trace=True)
+            if self._stall or time.monotonic() >= self._deadline:
+                self._send(signal.SIGTERM if time.monotonic() < self._deadline + STEP else signal.SIGKILL)
+            with contextlib.suppress(Exception):
+                self._wait(lambda: not self._running(), 1.0)
+            if self._returncode is not None:
+                return self._returncode
+
     def _wait_for_end(self) -> int:
         self._wait(
             lambda: self._returncode is not None or self._stall or self._deadline < math.inf, pace=_SLOW_POLL
         )
         if self._deadline < math.inf and not self._stall:
+            if self._stop_signal and not self._stop_signal_sent and self._running():
+                self._stop_signal_sent = True
+                self._send(self._stop_signal)
             # A wrapper may be gone while the workers beneath it still write their checkpoints.
             self._wait(
                 lambda: time.monotonic() >= self._deadline or not (self._running() or self.watcher.busy())
@@ -161,39 +200,63 @@ class Supervisor:
         if delay is None:
             self.watcher.note(f"not restarting: --max-restarts {self._restarts.most} is used up")
             return False
-        self._terminate_all("the command has ended")
+        if not self._clear_for_restart():
+            return False
         self.watcher.note(f"restart {self._restarts.used} of {self._restarts.most} in {spell(delay)}")
         return not self._wait(lambda: self._end_expected_until == math.inf, delay)
 
-    def _terminate_all(self, why: str) -> None:
-        """End the command and all its descendants."""
-        family = ProcessTree([os.getpid()])
+    def _clear_for_restart(self) -> bool:
+        """End what is left of the last start. False if a stop was asked for before it was gone.
 
-        def gone() -> bool:
-            return (
-                not family.living({self._group_signals.pid, *self._inherited_children})
-                and not self._running()
-            )
+        A process that cannot be killed still holds its GPU, ports and locks, so the restart waits for it.
+        """
+        termination = self._terminate_all("the command has ended")
 
-        def send(*numbers: int) -> None:
-            members = family.living({self._group_signals.pid, *self._inherited_children})
-            family.send(*numbers)
-            for number in numbers if self.pid not in members else ():
-                self._send(number)
+        def is_clear() -> bool:
+            return not termination.look() and not termination.unseen
 
+        if is_clear():
+            return True
+        why = (
+            "no descriptor is free to look for what is left"
+            if termination.unseen
+            else termination.survivors()
+        )
+        self.watcher.note(f"the restart waits: {why}")
+        self.watcher.unkillable(f"the restart waits: {why}")
+        while self._end_expected_until < math.inf and not is_clear():
+            if not termination.unseen:
+                termination.advance(time.monotonic(), "the command has ended")
+            self._wait(lambda: self._end_expected_until == math.inf, 1.0, pace=1.0)
+        self.watcher.unkillable("")
+        return self._end_expected_until < math.inf
+
+    def _terminate_all(self, why: str) -> Termination:
+        """End the command and all its descendants, as far as they can be ended."""
+
+        def announce(stage: Stage, text: str) -> None:
+            self.watcher.forcing(stage)
+            only_rest = stage is Stage.TERM_PARENTS and not self._running()
+            self.watcher.note("sending SIGTERM to what is left" if only_rest else text)
+
+        termination = Termination(
+            ProcessTree([os.getpid()]),
+            announce,
+            child=lambda: self.pid if self._running() else 0,
+            spared=lambda: {self._group_signals.pid, *self._inherited_children},
+        )
         if saving := self.watcher.save_evidence():
             self._wait(saving.done, EVIDENCE_WAIT + 1, pace=_FAST_POLL / 4)
-        if gone():
-            return
-        self.watcher.note(f"{why}: sending SIGTERM" if self._running() else "sending SIGTERM to what is left")
-        send(*TERMINATE)
-        if self._wait(gone, KILL_AFTER):
-            return
-        self.watcher.note(f"still running after {spell(KILL_AFTER)}: sending SIGKILL")
-        for _ in range(int(KILL_AFTER / _FAST_POLL)):  # Again, for children that were forked meanwhile.
-            send(signal.SIGKILL)
-            if self._wait(gone, _FAST_POLL):
-                return
+        # If the stop signal ended only a wrapper script, what ran beneath it has the rest of the grace.
+        patience = max(STEP, self._deadline - time.monotonic()) if self._stop_signal_sent else STEP
+        while termination.look() and termination.stage is not Stage.UNKILLABLE:
+            termination.advance(time.monotonic(), why, patience)
+            self._wait(lambda: False, _FAST_POLL)
+        if termination.unseen:
+            self.watcher.note(
+                "no descriptor is free to look for descendants of the command; some may be left"
+            )
+        return termination
 
     def _running(self) -> bool:
         return self._returncode is None
@@ -222,8 +285,11 @@ class Supervisor:
             self._group_signals.saw(number) or arrival.from_terminal
         ) and number not in self._pending_at_start
         self._pending_at_start.discard(number)
-        if number not in self._drain_on and not (shared and self._in_our_group()):
+        has_it = shared and self._in_our_group()
+        if number not in self._drain_on and not has_it:
             self._send(number)
+        elif has_it and number == self._stop_signal and number in self._drain_on:
+            self._stop_signal_sent = True  # To many programs a second one means "stop at once".
 
     def _note_signal(self, number: int) -> None:
         reason = f"the sidecar got {name_of(number)}"

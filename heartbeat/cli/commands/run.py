@@ -30,6 +30,10 @@ def run(
         str | None,
         option("--grace", "Time to stop (default 30s). Given, it makes SIGTERM drain first.", "DURATION"),
     ] = None,
+    stop_signal: Annotated[
+        str | None,
+        option("--stop-signal", "Send this to the command as a drain begins, such as TERM.", "SIGNAL"),
+    ] = None,
     preempt_signal: sidecar.PreemptSignal = None,
     drain_group: sidecar.DrainGroup = False,
     restart: Annotated[Restart, option("--restart", "When to start the command again.")] = Restart.NEVER,
@@ -49,7 +53,7 @@ def run(
       heartbeat run --stall-timeout 5m --on-stall restart --grace 2m -- python train.py
     """
     drain_on = sidecar.preempt_signals(preempt_signal) | ({signal.SIGTERM} if grace is not None else set())
-    draining = sidecar.draining(grace, drain_group)
+    draining = sidecar.draining(grace, drain_group, stop_signal)
     options = SidecarOptions(
         daemon=daemon, sources=sources, judging=judging, draining=draining, drain_on=drain_on
     )

@@ -26,6 +26,10 @@ class Leases:
         if held := self._held.get(coordinator):
             self._held[coordinator] = held[0], now
 
+    def feed_all(self, now: float) -> None:
+        for coordinator in self._held:
+            self.feed(coordinator, now)
+
     def release(self, coordinator: str) -> bool:
         """Whether it held one."""
         return self._held.pop(coordinator, None) is not None

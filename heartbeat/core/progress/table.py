@@ -47,6 +47,7 @@ class LocalWorker:
     ended_at: float | None = None
     held_until: float = -math.inf
     order: StopOrder | None = None
+    forced: str = ""  # The last signal that it was sent because its grace had run out.
     location: str = ""
     stack_wait: str = ""
     before: "LocalWorker | None" = None  # What to go back to if this incarnation takes another name.
@@ -134,6 +135,9 @@ class WorkerTable:
         report = entry.judge.judge(seen, now, pauses, draining=why, held=now < entry.held_until)
         if report.state in ENDED:
             entry.ended_at, entry.before = min(seen.ending.at, now) if seen.ending else now, None
+            if order and entry.forced and report.state is State.FINISHED:
+                late = f"did not stop within the grace, and was sent {entry.forced}"
+                report = replace(report, reason=f"{report.reason}; it {late}")
         entry.judged_at = now
         entry.report = replace(
             report,
@@ -158,7 +162,7 @@ class WorkerTable:
             # A pool replaces its processes as a matter of course.
             crashed = entry.report is not None and entry.report.state is State.CRASHED
             entry.restarts += crashed or seen.role is not Role.CHILD
-            entry.ended_at, entry.order, entry.location = None, None, ""
+            entry.ended_at, entry.order, entry.location, entry.forced = None, None, "", ""
         entry.incarnation, entry.wanted = seen.incarnation, (seen.group, seen.name)
         self._places[seen.incarnation] = entry
         return entry

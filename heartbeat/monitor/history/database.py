@@ -5,6 +5,8 @@ import os
 import sqlite3
 from pathlib import Path
 
+from heartbeat.system.files import is_on_network
+
 VERSION = 1
 _APPLICATION = int.from_bytes(b"HBHS")
 _BUSY_SECONDS = 1.0
@@ -50,9 +52,10 @@ def open_to_read(path: Path) -> sqlite3.Connection:
 
 
 def inspect(path: Path) -> bool:
-    """Whether the file holds a history; false if it is absent or blank. It only reads."""
+    """Whether the file holds a history; false if it is absent or blank. It changes no foreign file."""
     if not path.exists() or not path.stat().st_size:
         return False
+    _roll_back(path)
     with contextlib.closing(open_to_read(path)) as db:
         (application,) = db.execute("PRAGMA application_id").fetchone()
         (version,) = db.execute("PRAGMA user_version").fetchone()
@@ -69,23 +72,43 @@ def inspect(path: Path) -> bool:
     return True
 
 
+def _roll_back(path: Path) -> None:
+    """Undo a transaction that a kill cut short. Until then the file may be half written, and only a writer can."""
+    if not path.with_name(path.name + "-journal").exists():
+        return
+    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as db:
+        db.execute("PRAGMA writable_schema = ON")  # Lets it read the header of a file that is cut short.
+        ours = db.execute("PRAGMA application_id").fetchone() == (_APPLICATION,)
+    if ours:
+        _connect(path, "mode=rw").close()
+
+
 def open_to_write(path: Path, *, blank: bool) -> sqlite3.Connection:
     """Only for a file that `inspect` has passed."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # SQLite would make it readable by all. Never open one that exists: closing it would drop SQLite's locks.
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    on_network = is_on_network(path)
     db = _connect(path, "mode=rw")
     try:
         if blank:
-            # A rollback journal left by a kill just now would shut out `inspect`, which cannot replay it.
+            # A rollback journal left by a kill just now would belong to a file that is not yet marked as ours.
             db.execute("PRAGMA journal_mode = OFF")
-        db.execute("PRAGMA journal_mode = WAL")
-        # A commit then survives the death of the process without waiting for the disk.
-        db.execute("PRAGMA synchronous = NORMAL")
+        if on_network:
+            # A write-ahead log needs memory that is shared through a mapped file, which such a disk does not
+            # keep coherent. A rollback journal needs only locks, and makes the writer wait for readers.
+            if blank:
+                db.executescript(_LAYOUT)
+            db.execute("PRAGMA journal_mode = DELETE")
+            db.execute("PRAGMA synchronous = FULL")
+        else:
+            db.execute("PRAGMA journal_mode = WAL")
+            # A commit then survives the death of the process without waiting for the disk.
+            db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA journal_size_limit = 4194304")
         db.execute("PRAGMA temp_store = MEMORY")
-        if blank:
+        if blank and not on_network:
             db.executescript(_LAYOUT)
     except sqlite3.Error:
         db.close()

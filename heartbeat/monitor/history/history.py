@@ -22,6 +22,7 @@ from heartbeat.monitor.history.bookmark import Bookmark
 from heartbeat.monitor.history.disk_thread import DiskThread
 from heartbeat.monitor.history.store import Store
 from heartbeat.system.logs import Repeats, log
+from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_thread
 
 T = TypeVar("T")
@@ -73,10 +74,13 @@ class History:
 
     def _start(self, store: Store) -> None:
         self._bookmark = Bookmark(store.path)
-        self._bookmarked = self._bookmark.read()
+        with contextlib.suppress(NoAnswerError):
+            self._bookmarked = bounded(self._bookmark.read, "the runtime folder")
         self._tried = threading.Event()
         self._thread = keep_thread(lambda: self._run(store), "heartbeat-history")
-        if not self._tried.wait(_OPENING):
+        try:
+            bounded(self._tried.wait, store.path, _OPENING)
+        except NoAnswerError:
             self._report(f"{store.path} is on a disk that does not answer")
         # An unread store may hold any number, but none as high as the clock's microseconds.
         found = time.time_ns() // 1000 if self._found is None else self._found

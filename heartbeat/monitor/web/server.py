@@ -20,6 +20,7 @@ from heartbeat.monitor.web.status import parse_selection, render_status
 from heartbeat.monitor.web.views import Views
 from heartbeat.rpc.guard import Guard
 from heartbeat.system.logs import Repeats
+from heartbeat.system.resources import open_file_limit
 
 CONNECTIONS = 256
 
@@ -91,7 +92,8 @@ class WebServer:
         # Prometheus out.
         assert self._runner is not None and self._runner.server is not None
         transports = [c.transport for c in self._runner.server.connections if c.transport is not None]
-        for transport in transports[: max(0, len(transports) + 1 - CONNECTIONS)]:
+        most = min(CONNECTIONS, max(open_file_limit() // 8, 8))
+        for transport in transports[: max(0, len(transports) + 1 - most)]:
             transport.abort()
         return self._runner.server()
 

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import os
+import select
 import shutil
 import socket
 import tempfile
@@ -12,10 +13,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from heartbeat.agent.sources.base import Setup, Source
+from heartbeat.agent.sources.notify.standby import Standby, is_readable
 from heartbeat.agent.sources.notify.state import Notified, apply
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Activity, Observation, Position
 from heartbeat.system.logs import Repeats
+from heartbeat.system.paths import remake_private
 from heartbeat.system.tasks import keep_thread
 
 DATAGRAM_BYTES = 4096  # As in systemd.
@@ -23,6 +26,8 @@ _DESCRIPTORS = 253  # The most that Linux passes in one message.
 _LONGEST_PATH = 100
 # Most programs beat only if WATCHDOG_USEC is set. This asks them to, and declares no deadline.
 _INVITATION = 10.0
+_CHECK_EVERY = 0.5
+_RETRY_STANDBY = 5.0
 
 
 class NotifySource(Source):
@@ -39,13 +44,17 @@ class NotifySource(Source):
         self._spare_folder: str | None = None
         self._path = folder.absolute() / "notify.sock"
         self._thread: threading.Thread | None = None
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._problem = ""  # Why messages cannot arrive now.
+        self._lost = ""  # Why some may have been lost since the last poll.
+        # Only the thread uses these. The socket before the last stays open for senders that are connected to it.
+        self._sockets: list[socket.socket] = []
+        self._standbys: dict[socket.socket, Standby] = {}
+        self._standby_due = 0.0
         try:
             if len(os.fsencode(self._path)) > _LONGEST_PATH:
                 self._spare_folder = tempfile.mkdtemp(prefix="heartbeat-", dir="/tmp")
                 self._path = Path(self._spare_folder, self._path.name)
-            self._path.unlink(missing_ok=True)
-            self._socket.bind(str(self._path))
+            self._bind()
         except OSError as error:
             self.close()
             raise UsageError(
@@ -69,7 +78,9 @@ class NotifySource(Source):
         self._thread = keep_thread(lambda: self._listen(wake), "heartbeat-notify")
 
     def poll(self, now: float) -> Sequence[Observation]:
-        if (state := self._state) is None:
+        with self._lock:
+            state, blind, self._lost = self._state, self._problem or self._lost, ""
+        if state is None:
             return ()
         # An extension never shortens a deadline, so one that has run out leaves the usual one in force.
         extended = state.watchdog and now < state.extended_at + state.extension
@@ -80,6 +91,7 @@ class NotifySource(Source):
                 of_command=True,
                 started_at=state.first_at,
                 failure="sent WATCHDOG=trigger" if state.triggered else "",
+                blind=blind if state.watchdog else "",
                 stopping=state.stopping,
                 status=state.status,
                 expects_progress=state.watchdog,
@@ -97,45 +109,111 @@ class NotifySource(Source):
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(OSError):
-            # The empty message ends the thread once it has passed on all that came before.
-            self._socket.sendto(b"", socket.MSG_DONTWAIT, str(self._path))
         if self._thread:
+            with contextlib.suppress(OSError):
+                # The empty message ends the thread once it has passed on all that came before.
+                self._sockets[-1].sendto(b"", str(self._path))
             self._thread.join(0.2)
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        if not self._thread or not self._thread.is_alive():
+            while self._sockets:
+                self._drop(self._sockets[0])
         with contextlib.suppress(OSError):
             self._path.unlink()
         if self._spare_folder:
             shutil.rmtree(self._spare_folder, ignore_errors=True)
 
-    def _listen(self, wake: Callable[[], None]) -> None:
-        while True:
-            try:
-                datagram, descriptors, flags, _ = socket.recv_fds(self._socket, DATAGRAM_BYTES, _DESCRIPTORS)
-            except OSError as error:
-                if self._closed:
-                    return
-                self._repeats.warn("read", f"cannot read the notify socket: {error.strerror}")
-                time.sleep(0.1)
-                continue
-            try:
-                if flags & socket.MSG_TRUNC:
-                    self._repeats.warn("long", f"dropped a notify message of over {DATAGRAM_BYTES} bytes")
-                elif datagram:
-                    self._pass_on(datagram, descriptors)
-                    self._take(datagram, wake)
-                elif self._closed:
-                    return
-            except Exception:
-                self._repeats.warn("fault", "failed on a notify message", trace=True)
-            finally:
-                # The sender of BARRIER=1 waits until its descriptor is closed.
-                for descriptor in descriptors:
-                    os.close(descriptor)
+    def _bind(self) -> None:
+        with contextlib.ExitStack() as unless_bound:
+            new = unless_bound.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            new.setblocking(False)
+            self._path.unlink(missing_ok=True)
+            new.bind(str(self._path))
+            self._bound = self._path.stat()
+            unless_bound.pop_all()
+        self._sockets.append(new)
+        self._standby_due = 0.0
+        if len(self._sockets) > 2:
+            self._drop(self._sockets[0])
 
-    def _take(self, datagram: bytes, wake: Callable[[], None]) -> None:
+    def _drop(self, old: socket.socket) -> None:
+        if standby := self._standbys.pop(old, None):
+            standby.close()
+        self._sockets.remove(old)
+        old.close()
+
+    def _listen(self, wake: Callable[[], None]) -> None:
+        check_at = 0.0
+        while not self._closed or any(map(is_readable, self._sockets)):
+            if time.monotonic() >= check_at and not self._closed:
+                self._keep_bound()
+                self._keep_standbys()
+                check_at = time.monotonic() + _CHECK_EVERY
+            poller = select.poll()
+            for inbox in self._sockets:
+                poller.register(inbox, select.POLLIN)
+            for standby in self._standbys.values():
+                poller.register(standby, select.POLLIN)
+            ready = dict(poller.poll(1000 * _CHECK_EVERY))
+            # What a standby has taken came before what is still in its socket.
+            for inbox, standby in list(self._standbys.items()):
+                if standby.fileno() in ready:
+                    self._take_over(inbox, wake)
+            for inbox in self._sockets:
+                if inbox.fileno() in ready:
+                    self._receive(inbox, wake)
+
+    def _keep_bound(self) -> None:
+        """A cleaner of temporary files may remove the socket, and the command's messages then go nowhere."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._bound):
+                return
+        self._problem = "its notify socket was removed"
+        try:
+            remake_private(self._path.parent)
+            self._bind()
+        except OSError as error:
+            self._problem += f", and cannot be made again: {error.strerror}"
+            self._repeats.warn("gone", f"cannot make the socket {self._path} again: {error.strerror}")
+            return
+        with self._lock:
+            self._lost, self._problem = self._problem, ""
+
+    def _keep_standbys(self) -> None:
+        for inbox in self._sockets if time.monotonic() >= self._standby_due else ():
+            if inbox not in self._standbys:
+                try:
+                    self._standbys[inbox] = Standby(inbox, at_once=self._state is not None)
+                except OSError:
+                    self._standby_due = time.monotonic() + _RETRY_STANDBY
+
+    def _take_over(self, inbox: socket.socket, wake: Callable[[], None]) -> None:
+        try:
+            lines = self._standbys[inbox].hand_over()
+        except OSError:
+            self._standbys.pop(inbox).close()
+            self._standby_due = time.monotonic() + _RETRY_STANDBY
+            return
+        for line in lines:
+            self._take(line, [], wake)
+
+    def _receive(self, inbox: socket.socket, wake: Callable[[], None]) -> None:
+        try:
+            datagram, descriptors, flags, _ = socket.recv_fds(inbox, DATAGRAM_BYTES, _DESCRIPTORS)
+        except BlockingIOError:  # The standby was quicker.
+            return
+        try:
+            if flags & socket.MSG_TRUNC:
+                self._repeats.warn("long", f"dropped a notify message of over {DATAGRAM_BYTES} bytes")
+                self._lost = f"a notify message of over {DATAGRAM_BYTES} bytes was dropped"
+            elif datagram:
+                self._take(datagram, descriptors, wake)
+        finally:
+            # The sender of BARRIER=1 waits until its descriptor is closed.
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _take(self, datagram: bytes, descriptors: list[int], wake: Callable[[], None]) -> None:
+        self._pass_on(datagram, descriptors)
         now = time.monotonic()
         with self._lock:
             old = self._state or Notified(now)

@@ -1,46 +1,30 @@
 """Finds progress in a stream of output."""
 
-import math
 import re
 import threading
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-# Unlike `re`, it can match without the GIL and give up, so a slow pattern holds up neither output nor pings.
 import regex
 
-from heartbeat.core.errors import UsageError
-from heartbeat.core.text import quote
-
-PATTERN_LENGTH = 1000
-LINE_BYTES = 4096
-BACKLOG_BYTES = 1024 * 1024
-_REPEATS = 50_000
+LINE_BYTES = 64 * 1024
+BACKLOG_BYTES = 8 * 1024 * 1024
 _SECONDS_FOR_A_LINE = 0.1
 _SECONDS_FOR_A_BATCH = 0.5
+_SPLIT_AT_ONCE = 256 * 1024
+_TOO_MUCH = "there is more output than can be matched"
+_TOO_SLOW = "--progress-regex is too slow for this much output"
 
 _LINE_END = re.compile(rb"[\r\n\x08]+")  # Some progress bars go back with backspaces.
+_LINE_ENDS = b"\r\n\x08"
 _ESCAPE = re.compile(rb"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
-_LEAST_REPEATS = re.compile(r"\{([0-9]+)")
 _STEP = re.compile(r"-?[0-9]{1,18}")
 
 
 class Found(NamedTuple):
     steps: list[int | None]  # One for each match, oldest first.
-    too_slow: bool
-
-
-def compile_pattern(text: str) -> regex.Pattern[str]:
-    if not 0 < len(text) <= PATTERN_LENGTH:
-        raise UsageError(f"--progress-regex takes 1 to {PATTERN_LENGTH} characters, such as 'step (\\d+)'")
-    # The engine writes out each counted repeat, so nested ones could take all memory.
-    if math.prod(max(int(count), 1) for count in _LEAST_REPEATS.findall(text)) > _REPEATS:
-        raise UsageError(f"--progress-regex {quote(text)} has too many counted repeats; use + for {{n}}")
-    try:
-        re.compile(text)  # The promise is Python's syntax, whichever engine runs it.
-        return regex.compile(text)
-    except (re.error, regex.error, RecursionError, OverflowError) as error:
-        raise UsageError(f"--progress-regex {quote(text)} is not a regular expression: {error}") from None
+    skipped: str  # Why some output was not matched, if any was not.
 
 
 class Lines:
@@ -54,7 +38,12 @@ class Lines:
         self._overflowed = False
         self._tail = b""  # The unfinished last line.
         self._tail_is_bar = False
+        self._in_long_line = False
         self._counted = 0  # How far into it matches have been counted.
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._backlog)
 
     def feed(self, data: bytes) -> None:
         with self._lock:
@@ -65,33 +54,38 @@ class Lines:
 
     def scan(self) -> Found:
         with self._lock:
-            data, overflowed = bytes(self._backlog), self._overflowed
-            self._backlog.clear()
-            self._overflowed = False
+            data, self._backlog = self._backlog, bytearray()
+            overflowed, self._overflowed = self._overflowed, False
         if not data:
-            return Found([], False)
-        lines = _LINE_END.split(data)
-        lines[0] = b"" if overflowed else self._tail + lines[0]
-        counted, self._counted = self._counted, self._counted if len(lines) == 1 else 0
-        self._tail = lines[-1]
-        if len(lines) > 1:
-            self._tail_is_bar = data[-len(self._tail) - 1] != ord("\n")
+            return Found([], "")
+        skipped = _TOO_MUCH if overflowed else ""
+        counted = 0 if overflowed else self._counted
+        # After an overflow the first line lacks its beginning, and so does the rest of a line that was too long.
+        headless = overflowed or self._in_long_line
+        last_end = max(map(data.rfind, _LINE_ENDS))
+        if last_end >= 0:
+            self._tail_is_bar, self._counted, self._in_long_line = data[last_end] != ord("\n"), 0, False
+        tail, self._tail = self._tail, (self._tail if last_end < 0 else b"") + data[last_end + 1 :]
 
         steps: list[int | None] = []
-        too_slow = False
         give_up = time.thread_time() + _SECONDS_FOR_A_BATCH
         # Newest first: if time runs out, what is lost matters least.
-        for index in reversed(range(len(lines))):
+        for number, (line, first) in enumerate(_lines_backwards(data)):
+            if first:
+                line = tail + line
             try:
-                steps += self._search(lines[index], 0 if index else counted, index == len(lines) - 1)
+                found = [] if first and headless else self._search(line, counted if first else 0, not number)
             except TimeoutError:
-                too_slow = True
-            if time.thread_time() > give_up:
-                too_slow = True
+                found, skipped = [], _TOO_SLOW
+            steps += found
+            if not found and (len(line) > LINE_BYTES or (first and headless and line)):
+                skipped = skipped or f"a line is longer than {LINE_BYTES} bytes"
+            if (skipped or not number % 16) and time.thread_time() > give_up:
+                skipped = _TOO_SLOW
                 break
-        if len(self._tail) > LINE_BYTES:
-            self._tail, self._counted = b"", 0
-        return Found(steps[::-1], too_slow)
+        if len(self._tail) > LINE_BYTES or (headless and last_end < 0):
+            self._tail, self._counted, self._in_long_line = b"", 0, True
+        return Found(steps[::-1], skipped)
 
     def _search(self, line: bytes, counted: int, unfinished: bool) -> list[int | None]:
         """The step of the line's first new match, if it has one."""
@@ -109,3 +103,15 @@ class Lines:
             digits = (match[self._group] or "").strip().replace(",", "").replace("_", "")
             return [int(digits) if self._group and _STEP.fullmatch(digits) else None]
         return []
+
+
+def _lines_backwards(data: bytearray) -> Iterator[tuple[bytes, bool]]:
+    """Each line, and whether it is the first. It splits piece by piece, since a split holds the GIL."""
+    rest = b""
+    for end in range(len(data), 0, -_SPLIT_AT_ONCE):
+        rest, *lines = _LINE_END.split(
+            bytes(data[max(end - _SPLIT_AT_ONCE, 0) : end]) + rest[: LINE_BYTES + 1]
+        )
+        for line in reversed(lines):
+            yield line, False
+    yield rest, True

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from heartbeat.agent.sources.base import Source
-from heartbeat.agent.sources.output.lines import Lines, compile_pattern
+from heartbeat.agent.sources.output.lines import Lines
+from heartbeat.agent.sources.output.pattern import compile_pattern
 from heartbeat.agent.sources.output.relay import Relay
 from heartbeat.core.model.observation import Observation, Position
 from heartbeat.system.logs import Repeats
 from heartbeat.system.tasks import keep_thread
 
 _REST = 0.05
+_LATE = 0.5
 
 
 class OutputSource(Source):
@@ -26,6 +28,9 @@ class OutputSource(Source):
         self._streams: list[Lines] = []
         self._inlets: list[int] = []
         self._seen = _nothing_yet()
+        self._skipped = ""  # Why output has gone unmatched since the last poll.
+        self._unread = False  # The command writes past us, since no relay could be made.
+        self._waiting_since: float | None = None  # Of the oldest output that is not yet matched.
         self._lock = threading.Lock()
         self._fed = threading.Event()
         self._closed = threading.Event()
@@ -37,6 +42,7 @@ class OutputSource(Source):
 
     def descriptors(self) -> tuple[int, int]:
         """Standard output and error for a new command. Call `spawned` once it has them."""
+        self._unread = True
         # Where both go to one place they share a relay, which keeps their order.
         targets = self._targets[:1] if _same_file(*self._targets) else self._targets
         self._streams = [Lines(self._pattern) for _ in targets]
@@ -44,6 +50,7 @@ class OutputSource(Source):
             Relay(target, self._listener(lines)) for target, lines in zip(targets, self._streams, strict=True)
         ]
         self._inlets = [relay.inlet for relay in self._relays]
+        self._unread = False
         return self._inlets[0], self._inlets[-1]
 
     def spawned(self) -> None:
@@ -68,7 +75,14 @@ class OutputSource(Source):
         keep_thread(lambda: self._run(wake), "heartbeat-regex")
 
     def poll(self, now: float) -> Sequence[Observation]:
-        return [self._seen]
+        waiting_since = self._waiting_since  # First, since the thread clears it last.
+        blind, self._skipped = self._skipped, ""
+        if self._unread:
+            blind = "its output cannot be read"
+        seen = replace(self._seen, blind=blind) if blind else self._seen
+        if waiting_since is not None and now - waiting_since > _LATE and not blind:
+            return [replace(seen, blind="the matching of its output has fallen behind")]
+        return [seen]
 
     def reset(self) -> None:
         self._seen = _nothing_yet()
@@ -80,6 +94,7 @@ class OutputSource(Source):
 
     def _listener(self, lines: Lines) -> Callable[[bytes], None]:
         def listen(data: bytes) -> None:
+            self._waiting_since = self._waiting_since or time.monotonic()
             lines.feed(data)
             self._fed.set()
 
@@ -97,19 +112,22 @@ class OutputSource(Source):
 
     def _scan(self) -> None:
         with self._lock:
+            began = time.monotonic()
             for lines in self._streams:
                 seen = self._seen
                 try:
                     found = lines.scan()
                 except Exception:
                     self._repeats.warn("fault", "failed to match --progress-regex", trace=True)
+                    self._skipped = "matching its output has failed"
                     continue
-                if found.too_slow:
-                    self._repeats.warn(
-                        "slow", "--progress-regex is too slow for this much output; lines were skipped"
-                    )
+                if found.skipped:
+                    self._repeats.warn(found.skipped, f"{found.skipped}; some output was not matched")
+                    # Progress in the same batch shows the job to be well, whatever was skipped beside it.
+                    self._skipped = "" if _advance(seen, found.steps) is not seen else found.skipped
                 if seen is self._seen:  # Else the command was restarted meanwhile.
                     self._seen = _advance(seen, found.steps)
+            self._waiting_since = began if any(lines.waiting for lines in self._streams) else None
 
 
 def _nothing_yet() -> Observation:

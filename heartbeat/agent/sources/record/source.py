@@ -14,6 +14,7 @@ from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Observation
 from heartbeat.system.logs import Repeats
+from heartbeat.system.resources import open_file_limit
 from heartbeat.worker.record import folder as records
 from heartbeat.worker.record import layout
 
@@ -90,6 +91,10 @@ class RecordSource(Source):
             return
         self._ignored &= names
         for count, name in enumerate(names - self._writers.keys() - self._ignored):
+            if len(self._writers) >= (most := _most_records()) and most < WORKERS_PER_AGENT:
+                limit = f"the limit of {open_file_limit()} open files allows {most} workers"
+                self._repeats.warn("files", f"{limit}, and the rest are not watched; raise it (ulimit -Hn)")
+                return
             if len(self._writers) >= WORKERS_PER_AGENT:
                 self._repeats.warn("full", f"more than {WORKERS_PER_AGENT} workers; the rest are not watched")
                 return
@@ -146,3 +151,9 @@ class RecordSource(Source):
             path.unlink(missing_ok=True)
         except OSError:
             self._ignored.add(path.name)
+
+
+def _most_records() -> int:
+    """Each takes two descriptors. Some must stay free for pings, the page, the history and stacks."""
+    limit = open_file_limit()
+    return max((limit - min(48 + limit // 4, 512)) // 2, 1)

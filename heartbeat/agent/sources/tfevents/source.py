@@ -18,6 +18,7 @@ from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.text import printable, quote
 from heartbeat.system.logs import Repeats, log
+from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_thread
 
 RUNS = 1000
@@ -35,7 +36,9 @@ class LogdirSource(Source):
             raise UsageError(f"--logdir {quote(str(path))} is a URL; mount it and give the folder")
         self._root = Path(path).absolute()
         try:
-            os.scandir(self._root).close()
+            bounded(lambda: os.scandir(self._root).close(), self._root, 1.0)
+        except NoAnswerError as error:
+            log.warning("--logdir %s; waiting for it", error)
         except FileNotFoundError:
             log.warning("--logdir %s does not exist yet; waiting for it", self._root)
         except OSError as error:
@@ -61,9 +64,9 @@ class LogdirSource(Source):
     def poll(self, now: float) -> Sequence[Observation]:
         with self._lock:
             seen = list(self._published.values())
-        if (blind := now - self._turned_at) > _LATE:
+        if now - self._turned_at > _LATE:
             # A file system that does not answer us says nothing about the runs.
-            return [replace(one, least_deadline=max(one.least_deadline, 3 * blind)) for one in seen]
+            return [replace(one, blind="the file system of its logs does not answer") for one in seen]
         return seen
 
     def forget(self, incarnation: str) -> None:
