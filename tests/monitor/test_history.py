@@ -17,7 +17,7 @@ from heartbeat.monitor import events as events_module
 from heartbeat.monitor.events import EventLog, TooManySubscribers
 from heartbeat.monitor.history import History, database, writes
 from heartbeat.monitor.history import history as history_module
-from heartbeat.monitor.history.availability import Change, Watch, tally
+from heartbeat.monitor.history.availability import Changes, Watch, tally
 from tests.harness import until
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -166,21 +166,25 @@ def test_the_file_stops_growing(tmp_path):
         assert db.execute("SELECT count(*) > 500, max(sequence) FROM events").fetchone() == (1, 20_000)
 
 
-def test_availability_counts_only_watched_time():
+@pytest.mark.parametrize("page", [1, 2, 4, 7])
+def test_availability_counts_only_watched_time(page):
     watches = [Watch(0, 100, True), Watch(200, 300, True), Watch(400, 500, False)]
     changes = [
-        Change("g", "a", 10, State.HEALTHY),
-        Change("g", "b", 10, State.HEALTHY),
-        Change("g", "b", 20, State.FINISHED),
-        Change("g", "a", 90, State.STALLED),
-        Change("g", "a", 210, State.CRASHED),
-        Change("g", "a", 250, State.HEALTHY),
-        Change("g", "a", 480, State.FROZEN),
+        ("g", "a", 10, State.HEALTHY),
+        ("g", "b", 10, State.HEALTHY),
+        ("g", "b", 20, State.FINISHED),
+        ("g", "a", 90, State.STALLED),
+        ("g", "a", 210, State.CRASHED),
+        ("g", "a", 250, State.HEALTHY),
+        ("g", "a", 480, State.FROZEN),
     ]
+
+    rows = [(group.encode(), name.encode(), at * 10**6, state.encode()) for group, name, at, state in changes]
+    pages = [Changes(*zip(*rows[at : at + page], strict=True)) for at in range(0, len(rows), page)]
 
     def sums(since):
         return [
-            (r.worker, r.up_seconds, r.failing_seconds, r.failures) for r in tally(changes, watches, since, 0)
+            (r.worker, r.up_seconds, r.failing_seconds, r.failures) for r in tally(pages, watches, since, 0)
         ]
 
     assert sums(0) == [("a", 80 + 50, 10 + 50 + 20, 2), ("b", 10, 0, 0)]

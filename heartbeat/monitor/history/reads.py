@@ -5,13 +5,15 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from heartbeat.core.model.incident import Availability
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Event, Kind, Selection
-from heartbeat.monitor.history.availability import Change, Watch, tally
+from heartbeat.monitor.history.availability import Changes, Watch, tally
 
 _EVENT = "sequence, time, kind, group_name, worker, previous, state, flags, reason"
-_PAGE = 5000
+_PAGE = 10_000
 
 
 def last_sequence(db: sqlite3.Connection) -> int:
@@ -61,20 +63,30 @@ def availability(
     return tally(changes, watches, since, horizon)
 
 
-def _changes(db: sqlite3.Connection, selection: Selection) -> Iterator[Change]:
+def _changes(db: sqlite3.Connection, selection: Selection) -> Iterator[Changes]:
     where, values = _where(selection)
-    for group, worker, time, state in _rows(
-        db, "group_name, worker, time, state", f"baselines WHERE {where}", *values
-    ):
-        yield Change(group, worker, time, State(state))
-    source = f"events WHERE sequence > ? AND kind IN ('state', 'gone') AND {where} ORDER BY sequence LIMIT ?"
-    sequence = 0
-    while rows := sorted(
-        _rows(db, "sequence, kind, group_name, worker, time, state", source, sequence, *values, _PAGE)
-    ):
-        sequence = rows[-1][0]
-        for _, kind, group, worker, time, state in rows:
-            yield Change(group, worker, time, State(state) if state and kind == Kind.STATE else None)
+    yield _page(db, f"baselines WHERE {where}", *values)
+    # Without an index, SQLite visits the rows in the order of their sequence numbers.
+    source = (
+        f"events NOT INDEXED WHERE sequence >= ?1 AND sequence < ?1 + {_PAGE} AND kind IN ('state', 'gone')"
+    )
+    following = "SELECT min(sequence) FROM events WHERE sequence >= ?"
+    (first,) = db.execute(following, (0,)).fetchone()
+    while first is not None:
+        yield _page(db, f"{source} AND {where}", first, *values)
+        (first,) = db.execute(following, (first + _PAGE,)).fetchone()
+
+
+def _page(db: sqlite3.Connection, source: str, *values: object) -> Changes:
+    """Each column comes as one value, joined by a byte that UTF-8 never holds. JSON would cost twice as much."""
+    texts = (
+        f"CAST(group_concat({name}, x'ff') AS BLOB)"
+        for name in ("group_name", "worker", "ifnull(state, '-')")
+    )
+    query = f"SELECT group_concat(CAST(time * 1e6 AS INTEGER)), {', '.join(texts)} FROM {source}"
+    times, *joined = db.execute(query, values).fetchone()
+    groups, workers, states = ((column or b"").split(b"\xff") for column in joined)
+    return Changes(groups, workers, msgspec.json.decode(f"[{times or ''}]"), states)
 
 
 def _where(selection: Selection) -> tuple[str, list[str]]:
