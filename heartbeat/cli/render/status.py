@@ -151,7 +151,7 @@ def _detail(batch: list[Worker]) -> Text:
         same = all(worker.reason == first.reason for worker in batch)
         parts.append(plain(first.reason if same else f"{first.name}: {first.reason}"))
     elif len(batch) == 1:
-        in_phase = first.state is State.HEALTHY and first.phase
+        in_phase = first.state is State.HEALTHY and first.phase and not first.reason.startswith("no progress")
         parts.append(plain(f"in {first.phase}" if in_phase else first.reason, "dim"))
     if len(batch) == 1 and first.location and first.location not in first.reason:
         parts.append(plain(f"at {first.location}"))

@@ -2,7 +2,10 @@
 
 A gap earns a wide margin while it is recent, and for as long as it keeps coming back. One that happened once,
 long ago, or that overran its deadline and so may have been a real stall, earns a narrow one: enough to cover
-the next hourly checkpoint without making us blind. In the end it is forgotten.
+the next hourly checkpoint without making us blind. In the end it no longer counts.
+
+It is still recognised for some days after that. If a gap like it comes again, the time between the two is taken
+for its period, and from then on it counts for as long as it takes to come round.
 """
 
 import math
@@ -19,6 +22,8 @@ NOTABLE_GAP = SHORTEST_DEADLINE / _WIDE  # A shorter one can change no deadline.
 _RECENT_SECONDS, _RECENT_LENGTHS = 300.0, 20
 _KEPT_SECONDS, _KEPT_LENGTHS = 3 * 3600.0, 100
 _LATER_GAPS = 20
+_PERIODS = 2.5  # A gap that recurs counts for so many of its periods, so it may be skipped once.
+_LONGEST_PERIOD = 8 * 86400.0
 
 _VERSION = 1
 _MOST_PHASES = PHASE_NAMES + 8
@@ -31,6 +36,8 @@ class _Gap:
     history: int
     surprising: bool
     recurring: bool
+    period: float = 0.0  # Between gaps like it; 0 if it has come only once.
+    lapsed: bool = False  # It no longer counts, and is kept only to tell its period if it comes again.
 
 
 class Gaps:
@@ -53,10 +60,15 @@ class Gaps:
             del self._phases[next(iter(self._phases))]
         gaps = self._phases.setdefault(phase, {})
         size = _size(seconds)
-        recurring = not surprising and any(0.5 <= gap.seconds / seconds <= 2 for gap in gaps.values())
-        if earlier := gaps.get(size):
+        alike = [gap for gap in gaps.values() if 0.5 <= gap.seconds / seconds <= 2]
+        period = 0.0
+        if last := max(alike, key=lambda gap: gap.at or 0.0, default=None):
+            # One that comes early, such as the evaluation after a restart, does not undo a long period at once.
+            period = max(now - (last.at or now), last.period / 2)
+        recurring = not surprising and bool(alike) and period <= _KEPT_SECONDS
+        if (earlier := gaps.get(size)) and not earlier.lapsed:
             seconds = max(seconds, earlier.seconds)
-        gaps[size] = _Gap(seconds, now, history, surprising, recurring)
+        gaps[size] = _Gap(seconds, now, history, surprising, recurring, period)
 
     def deadline(self, phase: str, now: float, history: int) -> float:
         deadline = SHORTEST_DEADLINE
@@ -68,8 +80,11 @@ class Gaps:
                 gap.at, gap.history = now, history
             gap.history = min(gap.history, history)  # A new incarnation counts from zero.
             age = now - gap.at if history - gap.history >= _LATER_GAPS else 0.0
-            if age > max(_KEPT_SECONDS, _KEPT_LENGTHS * gap.seconds):
-                del gaps[size]
+            kept = max(_KEPT_SECONDS, _KEPT_LENGTHS * gap.seconds, _PERIODS * gap.period)
+            if gap.lapsed or age > kept:
+                gap.lapsed = True
+                if age > _LONGEST_PERIOD:
+                    del gaps[size]
                 continue
             recent = not gap.surprising and age <= max(_RECENT_SECONDS, _RECENT_LENGTHS * gap.seconds)
             deadline = max(deadline, gap.seconds * (_WIDE if recent or gap.recurring else _NARROW))
@@ -78,20 +93,29 @@ class Gaps:
     def learned(self) -> dict[str, object]:
         """What is worth keeping across a restart of the agent. Rounded, so that it seldom changes."""
         phases = {
-            phase: [[round(gap.seconds, 1), gap.surprising, gap.recurring] for _, gap in sorted(gaps.items())]
+            phase: counted
             for phase, gaps in self._phases.items()
-            if gaps
+            if (counted := [gap for _, gap in sorted(gaps.items()) if not gap.lapsed])
         }
-        return {"version": _VERSION, "gaps": phases}
+        return {
+            "version": _VERSION,
+            "gaps": {
+                phase: [[round(gap.seconds, 1), gap.surprising, gap.recurring] for gap in gaps]
+                for phase, gaps in phases.items()
+            },
+            # In hours, one for each gap. They stand apart because the first release reads rows of three.
+            "periods": {phase: [round(gap.period / 3600) for gap in gaps] for phase, gaps in phases.items()},
+        }
 
     def _restore(self, learned: object) -> None:
         if not isinstance(learned, dict) or learned.get("version") != _VERSION:
             return
         for phase, gaps in list(learned["gaps"].items())[:_MOST_PHASES]:
+            periods = [3600.0 * hours for hours in learned.get("periods", {}).get(phase, [0] * len(gaps))]
             self._phases[str(phase)] = {
-                _size(seconds): _Gap(float(seconds), None, 0, bool(surprising), bool(recurring))
-                for seconds, surprising, recurring in gaps
-                if NOTABLE_GAP < seconds <= LONGEST_DURATION
+                _size(seconds): _Gap(float(seconds), None, 0, bool(surprising), bool(recurring), period)
+                for (seconds, surprising, recurring), period in zip(gaps, periods, strict=True)
+                if NOTABLE_GAP < seconds <= LONGEST_DURATION and 0 <= period <= LONGEST_DURATION
             }
 
 

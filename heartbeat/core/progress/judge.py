@@ -1,6 +1,6 @@
 """The verdict on one worker, from what its own agent can see. docs/states.md gives the rules in order."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from heartbeat.core.progress.pace import Pace, is_detour
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.saved_stall import SavedStall
 from heartbeat.core.progress.silence import Silence, Silences, rests
+from heartbeat.core.progress.work import WorkSigns
 from heartbeat.core.text import printable
 
 __all__ = ["Judge", "JudgeSettings", "Plateau"]
@@ -56,6 +57,11 @@ class Judge:
         self._gaps = Gaps(learned)
         self._resumed = SavedStall.read(learned)
         self._begin("")
+
+    @property
+    def work_signs(self) -> Collection[WorkSigns]:
+        """Those of the threads that are near or past their deadline, for the agent to add readings to."""
+        return self._silences.work_signs.values() if self._silence else ()
 
     def learned(self) -> dict[str, object]:
         return self._gaps.learned() | ({"stall": to_builtins(self._stall)} if self._stall else {})
@@ -165,6 +171,10 @@ class Judge:
             return _Ruling(State.STARTING, "no progress yet")
         if silence.activity.idle:
             return _Ruling(State.IDLE, f"waiting for work, with a backlog of {seen.backlog}")
+        if silence.work:
+            return _Ruling(
+                State.HEALTHY, f"no progress for {spell(silence.seconds)}, but working: {silence.work}"
+            )
         return _Ruling(State.HEALTHY, "making progress")
 
     def _sure(self, silence: Silence | None, seconds: float) -> bool:
@@ -189,7 +199,7 @@ class Judge:
         if moved_at is not None and seen.exchanged_at is not None:
             moved_at = max(moved_at, seen.exchanged_at)
         still = ruling.state in _AT_REST or (silence is not None and silence.seconds >= STANDSTILL)
-        untimed = silence is not None and not silence.learned and not silence.declared
+        untimed = silence is not None and not (silence.learned or silence.declared or silence.work)
         return Report(
             name=seen.name,
             group=seen.group,

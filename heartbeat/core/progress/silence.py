@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from heartbeat.core.limits import PHASE_NAMES
 from heartbeat.core.model.observation import Activity, Observation, Role
-from heartbeat.core.progress.deadline import NOTABLE_GAP, Gaps, from_mean
+from heartbeat.core.model.waits import NO, PEERS
+from heartbeat.core.progress.deadline import NOTABLE_GAP, SHORTEST_DEADLINE, Gaps, from_mean
 from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.work import LEAD, WorkSigns
 
 _ENOUGH_HISTORY = 3
+_MOST_READ = 8  # Threads of one worker that are watched for signs of work.
 # Time spent waiting for peers is learned apart, so that another rank's stall does not lengthen the deadlines
 # for this one's own work. No phase can have this name.
 _FOR_PEERS = "\0peers"
@@ -19,6 +22,7 @@ class Silence(NamedTuple):
     deadline: float
     declared: bool = False
     learned: bool = False
+    work: str = ""  # What its thread is seen to do meanwhile.
 
     @property
     def overdue(self) -> bool:
@@ -33,6 +37,7 @@ class Silences:
     """
 
     def __init__(self, gaps: Gaps, startup_timeout: float, stall_timeout: float | None) -> None:
+        self.work_signs: dict[tuple[int, float], WorkSigns] = {}  # By thread and the start of its silence.
         self._gaps = gaps
         self._startup_timeout = startup_timeout
         self._stall_timeout = stall_timeout
@@ -59,8 +64,13 @@ class Silences:
         for key in ended.keys() - keys:
             self._learn(*ended[key], seen, now, pauses)
         worst = None
+        earlier_signs, self.work_signs = self.work_signs, {}
         for key, activity in zip(keys, activities, strict=True):
             silence = self._measure(activity, seen, now, pauses)
+            if silence.seconds >= SHORTEST_DEADLINE - LEAD and self._may_be_working(silence, seen):
+                which = activity.thread or seen.pid, _last_moved(activity, seen)
+                signs = self.work_signs[which] = earlier_signs.get(which) or WorkSigns(which[0])
+                silence = self._allow_for_work(silence, signs, now)
             # Operations with peers can break a gap into pieces. The longest piece is the one to learn.
             piece = (silence, seen.position.in_collective)
             self._open[key] = (
@@ -69,6 +79,31 @@ class Silences:
             if worst is None or silence.seconds - silence.deadline > worst.seconds - worst.deadline:
                 worst = silence
         return worst
+
+    def _may_be_working(self, silence: Silence, seen: Observation) -> bool:
+        """Whether signs of work could change the verdict, now or soon, and would be this activity's own."""
+        activity = silence.activity
+        if silence.declared or activity.idle or not seen.pid or seen.stopped:
+            return False
+        if silence.seconds > self._startup_timeout or len(self.work_signs) >= _MOST_READ:
+            return False
+        # With no deadline of its own yet, a rank can still be held to one by the peers that wait for it.
+        if not (silence.seconds >= silence.deadline - LEAD if silence.learned else seen.lockstep):
+            return False
+        if _waits_for_peers(seen):
+            return False
+        # An event loop goes on with other tasks while one of them hangs.
+        on_main = activity.thread in (0, seen.pid)
+        others_went_on = (seen.progress_at or 0.0) > activity.progress_at + LEAD
+        sharing = sum(other.thread == activity.thread for other in seen.activities) > 1
+        return not sharing and not (on_main and others_went_on)
+
+    def _allow_for_work(self, silence: Silence, signs: WorkSigns, now: float) -> Silence:
+        """While a thread is plainly working, its deadline is the start-up timeout."""
+        signs.overdue = silence.overdue if silence.learned else silence.seconds > SHORTEST_DEADLINE
+        if signs.overdue and (work := signs.sign(now)):
+            return silence._replace(deadline=max(silence.deadline, self._startup_timeout), work=work)
+        return silence
 
     def _learn(self, last: Silence, for_peers: bool, seen: Observation, now: float, pauses: Pauses) -> None:
         phase, began = last.activity.phase, last.activity.progress_at
@@ -118,6 +153,15 @@ def _last_moved(activity: Activity, seen: Observation) -> float:
     if seen.exchanged_at is None or activity.thread not in (0, seen.pid):
         return activity.progress_at
     return max(activity.progress_at, seen.exchanged_at)
+
+
+def _waits_for_peers(seen: Observation) -> bool:
+    """Such a rank may spin at full speed, and its library may move bytes."""
+    waits = seen.waits
+    if waits is None:
+        return seen.position.in_collective
+    unfinished = any(channel.completed < channel.entered for channel in waits.channels)
+    return waits.blocked == PEERS or (waits.blocked != NO and (unfinished or seen.position.in_collective))
 
 
 def rests(seen: Observation) -> bool:
