@@ -528,6 +528,8 @@ class Process(google.protobuf.message.Message):
     WAITS_IN_FIELD_NUMBER: builtins.int
     CPU_SECONDS_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    PEER_WAIT_FIELD_NUMBER: builtins.int
     pid: builtins.int
     command: builtins.str
     status: builtins.str
@@ -535,6 +537,10 @@ class Process(google.protobuf.message.Message):
     """The kernel function in which it sleeps."""
     cpu_seconds: builtins.float
     memory_bytes: builtins.int
+    rank: builtins.int
+    """In its job, by the launcher's variables. A rank's own children have it too."""
+    peer_wait: builtins.str
+    """The call in which it waits for other ranks, such as "barrier", or "device"."""
     def __init__(
         self,
         *,
@@ -544,7 +550,11 @@ class Process(google.protobuf.message.Message):
         waits_in: builtins.str = ...,
         cpu_seconds: builtins.float = ...,
         memory_bytes: builtins.int = ...,
+        rank: builtins.int | None = ...,
+        peer_wait: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "cpu_seconds", b"cpu_seconds", "memory_bytes", b"memory_bytes", "pid", b"pid", "status", b"status", "waits_in", b"waits_in"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "command", b"command", "cpu_seconds", b"cpu_seconds", "memory_bytes", b"memory_bytes", "peer_wait", b"peer_wait", "pid", b"pid", "rank", b"rank", "status", b"status", "waits_in", b"waits_in"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Process = Process

@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterable
 from heartbeat.agent.stacks.py_spy import StackTaker
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import STUCK, State
-from heartbeat.core.progress.table import LocalWorker, WorkerTable
+from heartbeat.core.model.waits import MOVING, NONE, PENDING
+from heartbeat.core.progress.table import LocalWorker, WorkerTable, needs_stacks
 from heartbeat.system.tasks import spawn
+
+_SECOND_READING = 0.4
+_FIRST_REST, _LONGEST_REST = 10.0, 60.0
 
 
 class StackCaptures:
@@ -17,6 +21,7 @@ class StackCaptures:
         self._taker = StackTaker()
         # By incarnation: the state in which it was taken, and the capture.
         self._captures: dict[str, tuple[State, asyncio.Task[Stacks]]] = {}
+        self._following: dict[str, asyncio.Task[None]] = {}  # By incarnation: the ranks that stand still.
 
     def review(self) -> None:
         """Capture the newly stuck. Drop the stacks of whoever has recovered: they would mislead."""
@@ -29,8 +34,9 @@ class StackCaptures:
                 self._captures[entry.incarnation] = capture
             elif state in STUCK:
                 self._capture(entry, state)
-            else:
+            elif not needs_stacks(entry.report):
                 entry.location = ""
+        self._review_ranks()
 
     async def secure(self, entries: Iterable[LocalWorker]) -> None:
         """Returns once the stacks of these workers are in hand."""
@@ -49,6 +55,47 @@ class StackCaptures:
 
         return await asyncio.gather(*map(one, entries))
 
+    def _review_ranks(self) -> None:
+        before, self._following = self._following, {}
+        for entry in self._table.entries.values():
+            if entry.report and needs_stacks(entry.report):
+                task = before.pop(entry.incarnation, None) or spawn(
+                    self._follow(entry), "the reading of a rank's stacks"
+                )
+                self._following[entry.incarnation] = task
+            else:
+                entry.stack_wait = PENDING  # So the very first report of its next standstill says.
+        for task in before.values():
+            task.cancel()
+
+    async def _follow(self, entry: LocalWorker) -> None:
+        """Keep `stack_wait` up to date for as long as the rank stands still.
+
+        One reading cannot tell a rank that hangs from one that works without reporting and is only caught outside
+        a collective. So it takes two that agree, unless the rank's own counts show that it stands still.
+        """
+        captured = self._captures.get(entry.incarnation)
+        stacks = await (asyncio.shield(captured[1]) if captured else self._take(entry))
+        alone = bool(
+            stacks.threads and stacks.threads[0].pid == stacks.processes[0].pid
+        )  # No shell around it.
+        rest = _FIRST_REST
+        while True:
+            wait = _stack_wait(stacks)
+            if wait and not (entry.report and entry.report.waits):
+                await asyncio.sleep(_SECOND_READING)
+                again = await self._take(entry, children=not alone)
+                if _stack_wait(again) not in (wait, "") or (
+                    wait != NONE and again.location != stacks.location
+                ):
+                    wait = MOVING
+            if wait != entry.stack_wait:
+                entry.stack_wait, entry.location = wait, stacks.location or entry.location
+                self._wake()
+            await asyncio.sleep(rest)
+            rest = min(2 * rest, _LONGEST_REST)
+            stacks = await self._take(entry, children=not alone)
+
     def _capture(self, entry: LocalWorker, state: State) -> None:
         incarnation = entry.incarnation
 
@@ -61,9 +108,18 @@ class StackCaptures:
 
         self._captures[incarnation] = state, spawn(capture(), "a capture of stacks")
 
-    async def _take(self, entry: LocalWorker) -> Stacks:
+    async def _take(self, entry: LocalWorker, *, children: bool = True) -> Stacks:
         group, name = entry.key
         if entry.live and entry.report:
-            return await self._taker.take(name, group, entry.report.pid, entry.judge.stuck_thread)
+            pid, thread, rank = entry.report.pid, entry.judge.stuck_thread, entry.report.rank
+            return await self._taker.take(name, group, pid, thread, rank=rank, children=children)
         error = "it has ended, and no stacks were captured before"
         return Stacks(worker=name, group=group, time=time.time(), error=error)
+
+
+def _stack_wait(stacks: Stacks) -> str:
+    """For `Report.stack_wait`: that of the first Python process."""
+    first = (
+        process for process in stacks.processes if stacks.threads and process.pid == stacks.threads[0].pid
+    )
+    return next((process.peer_wait or NONE for process in first), "")

@@ -10,15 +10,18 @@ import sysconfig
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 import psutil
 
 from heartbeat.agent.stacks.lent_reads import run_with_reads_of
-from heartbeat.agent.stacks.location import locate
+from heartbeat.agent.stacks.location import locate, locate_in_job
+from heartbeat.agent.stacks.peer_waits import peer_wait, source_line
 from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
 from heartbeat.core.text import printable, quote
+from heartbeat.worker.identity import command_rank
 
 AT_ONCE = 4
 PROCESSES = 32
@@ -56,14 +59,27 @@ class StackTaker:
         self._seconds = seconds
         self._turns = asyncio.Semaphore(AT_ONCE)
 
-    async def take(self, worker: str, group: str, pid: int, thread: int = 0) -> Stacks:
-        """`thread` is the system's id of the one that is stuck. A failure is told in `Stacks.error`."""
+    async def take(
+        self,
+        worker: str,
+        group: str,
+        pid: int,
+        thread: int = 0,
+        *,
+        rank: int | None = None,
+        children: bool = True,
+    ) -> Stacks:
+        """`thread` is the system's id of the one that is stuck. A failure is told in `Stacks.error`.
+
+        `rank` is the worker's, if it is one. Else it may be a launcher, with ranks among its children.
+        """
         result: Future[Stacks] = Future()
 
         def work() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(_capture(worker, group, pid, thread, time.monotonic() + self._seconds))
+                    deadline = time.monotonic() + self._seconds
+                    result.set_result(_capture(worker, group, pid, thread, deadline, rank, children))
                 except Exception as error:
                     result.set_exception(error)
 
@@ -79,24 +95,29 @@ class StackTaker:
             return Stacks(worker=worker, group=group, time=time.time(), error=error)
 
 
-def _capture(worker: str, group: str, pid: int, stuck: int, deadline: float) -> Stacks:
+def _capture(
+    worker: str, group: str, pid: int, stuck: int, deadline: float, rank: int | None, children: bool
+) -> Stacks:
     taken = time.time()
     if pid <= 0:
         error = "no process of it is visible to the agent; in a pod, set shareProcessNamespace: true"
         return Stacks(worker=worker, group=group, time=taken, error=error)
     try:
         root = psutil.Process(pid)
-        family = [root, *root.children(recursive=True)][:PROCESSES]
+        family = [root, *(root.children(recursive=True) if children else ())][:PROCESSES]
     except psutil.Error:
         return Stacks(worker=worker, group=group, time=taken, error=f"process {pid} has ended")
 
-    processes = tuple(filter(None, map(_describe, family)))
+    described = list(filter(None, map(_describe, family)))
+    processes = [process for process, _ in described]
     threads: list[Thread] = []
     problems: list[_Unreadable] = []
     # One call for each process: with --json, py-spy's own --subprocesses leaves the children out.
-    for process in processes:
+    for index, process in enumerate(processes):
         try:
-            threads += _dump(process, deadline)
+            if own := _dump(process, deadline):
+                threads += own
+                processes[index] = replace(process, peer_wait=peer_wait(own, stuck, source_line))
         except _Unreadable as problem:
             problems.append(problem)
             if process.pid == pid and not isinstance(problem, _NotPython):
@@ -106,13 +127,20 @@ def _capture(worker: str, group: str, pid: int, stuck: int, deadline: float) -> 
     error = "" if threads else str(problems[0]) if problems else f"process {pid} runs no Python code just now"
     threads.sort(key=lambda thread: (thread.id != stuck, thread.id != thread.pid))
     kept = sorted(_within_limits(threads), key=lambda thread: (thread.pid != pid, thread.pid))
+    if rank is None and processes:
+        location = locate_in_job(threads, processes, {p.pid: parent for p, parent in described}, stuck)
+    else:
+        # Under Lightning's launcher the other ranks are children of rank 0, whose own variables give no rank.
+        processes = [replace(p, rank=rank) if p.pid == pid else p for p in processes]
+        others = {process.pid for process in processes if process.rank not in (None, rank)}
+        location = locate([thread for thread in threads if thread.pid not in others], pid, stuck)
     return Stacks(
         worker=worker,
         group=group,
         time=taken,
         threads=tuple(kept),
-        processes=processes,
-        location=locate(threads, pid, stuck),
+        processes=tuple(processes),
+        location=location,
         error=error,
     )
 
@@ -127,22 +155,25 @@ def _within_limits(threads: list[Thread]) -> list[Thread]:
     return kept
 
 
-def _describe(process: psutil.Process) -> Process | None:
+def _describe(process: psutil.Process) -> tuple[Process, int] | None:
+    """With the pid of its parent."""
     try:
-        known = process.as_dict(["cmdline", "name", "status", "cpu_times", "memory_info"])
+        known = process.as_dict(["cmdline", "name", "status", "cpu_times", "memory_info", "ppid", "environ"])
     except psutil.Error:
         return None
     waits_in = ""
     with contextlib.suppress(OSError):
         waits_in = Path(f"/proc/{process.pid}/wchan").read_text()
-    return Process(
+    described = Process(
         pid=process.pid,
         command=printable(" ".join(known["cmdline"] or [known["name"] or ""]), _TEXT),
         status=known["status"] or "",
         waits_in="" if waits_in == "0" else waits_in,
         cpu_seconds=sum(known["cpu_times"][:2]) if known["cpu_times"] else 0.0,
         memory_bytes=known["memory_info"].rss if known["memory_info"] else 0,
+        rank=command_rank(known["environ"] or {}, known["cmdline"] or [""]),
     )
+    return described, known["ppid"] or 0
 
 
 def _dump(process: Process, deadline: float) -> list[Thread]:

@@ -11,6 +11,7 @@ from heartbeat.cli.render.folding import fold_stacks
 from heartbeat.cli.render.terminal import Terminal, plain
 from heartbeat.core.model.stacks import Frame, Process, Stacks
 from heartbeat.core.model.view import timestamp
+from heartbeat.core.model.waits import DEVICE
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import count, fold
 
@@ -38,19 +39,22 @@ def _single(terminal: Terminal, stacks: Stacks) -> list[Text]:
     processes = {process.pid: process for process in stacks.processes}
     for pid in dict.fromkeys([*processes, *(thread.pid for thread in stacks.threads)]):
         process = processes.get(pid, Process(pid=pid))
-        lines += [Text(), *terminal.hang(plain(f"Process {pid}  ", "bold"), plain(process.command))]
+        lines += [
+            Text(),
+            *terminal.hang(plain(f"Process {pid}{_rank(process)}  ", "bold"), plain(process.command)),
+        ]
         if process.status:
             lines += terminal.hang("  ", plain(_condition(process), "dim"))
         for thread in (thread for thread in stacks.threads if thread.pid == pid):
             title = f"Thread {thread.name or thread.id}" + (", holds the GIL" if thread.holds_gil else "")
             lines += terminal.hang("  ", plain(title, "cyan"))
-            lines += _frames(terminal, "    ", thread.frames, {stacks.location})
+            lines += _frames(terminal, "    ", thread.frames, {_line(stacks)})
     return lines
 
 
 def _folded(terminal: Terminal, found: Sequence[Stacks]) -> list[Text]:
     lines = []
-    locations = {stacks.location for stacks in found}
+    locations = set(map(_line, found))
     for same in fold_stacks(found):
         who = fold(same.workers) + (f" ({len(same.workers):,} workers)" if same.workers[1:] else "")
         threads = fold(same.thread_names, most=3) or count(same.threads, "thread")
@@ -80,6 +84,18 @@ def _frames(terminal: Terminal, indent: str, frames: Sequence[Frame], own: set[s
     return lines
 
 
+def _line(stacks: Stacks) -> str:
+    return stacks.location.partition(" in rank ")[0]
+
+
+def _rank(process: Process) -> str:
+    return "" if process.rank is None else f", rank {process.rank}"
+
+
 def _condition(process: Process) -> str:
     status = f"{process.status} in {process.waits_in}" if process.waits_in else process.status
+    if process.peer_wait:
+        status += ", waits for " + (
+            "its device" if process.peer_wait == DEVICE else f"peers in {process.peer_wait}"
+        )
     return f"{status}, {spell(process.cpu_seconds)} of CPU, {process.memory_bytes / 1e6:,.0f} MB"

@@ -27,6 +27,8 @@ class Process:
     waits_in: str = ""  # The kernel function in which it sleeps.
     cpu_seconds: float = 0.0
     memory_bytes: int = 0
+    rank: int | None = None  # In its job, by the launcher's variables. A rank's own children have it too.
+    peer_wait: str = ""  # The call in which it waits for other ranks, such as "barrier", or "device".
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

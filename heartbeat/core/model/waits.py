@@ -18,7 +18,8 @@ PENDING = "pending"  # They are being read.
 NONE = "none"  # They show no call that is known to wait.
 MOVING = "moving"  # It went into or out of such a call between two readings.
 
-POINT_TO_POINT = frozenset({"send", "recv"})
+# Calls in which the two sides of one operation differ. "wait" is on the handle of any operation.
+POINT_TO_POINT = frozenset({"send", "recv", "wait"})
 
 _RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?:/([1-9][0-9]{0,8}))?)?")
 

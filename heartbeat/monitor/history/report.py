@@ -43,7 +43,8 @@ def _stacks(stacks: Stacks) -> Iterator[str]:
     for process in stacks.processes:
         status = f"{process.status} in {process.waits_in}" if process.waits_in else process.status
         usage = f"{process.cpu_seconds:.1f} s of CPU, {process.memory_bytes / 1e6:.0f} MB"
-        yield f"  process {process.pid}, {status}, {usage}: {process.command}"
+        rank = "" if process.rank is None else f" (rank {process.rank})"
+        yield f"  process {process.pid}{rank}, {status}, {usage}: {process.command}"
     for thread in stacks.threads:
         gil = ", holds the GIL" if thread.holds_gil else ""
         yield f"  thread {thread.name or thread.id} of process {thread.pid}{gil}"

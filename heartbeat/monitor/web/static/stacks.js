@@ -11,11 +11,11 @@ function frame({ function: name, file, line }, location) {
 }
 
 function thread({ pid, id, name, holds_gil: gil, frames }, stacks) {
-  const status = stacks.processes.find((process) => process.pid === pid)?.status;
-  const about = [`process ${pid}`, status, gil && "holds the GIL"].filter(Boolean).join(", ");
+  const { rank, status } = stacks.processes.find((process) => process.pid === pid) ?? {};
+  const about = [rank != null && `rank ${rank}`, `process ${pid}`, status, gil && "holds the GIL"].filter(Boolean).join(", ");
   return [
     h("h4", {}, name || `Thread ${id}`, h("span", { class: "quiet" }, ` ${about}`)),
-    h("ol", { class: "frames" }, frames.map((one) => frame(one, stacks.location))),
+    h("ol", { class: "frames" }, frames.map((one) => frame(one, stacks.location.split(" in rank ")[0]))),
   ];
 }
 

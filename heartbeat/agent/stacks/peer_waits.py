@@ -1,0 +1,99 @@
+"""Tells from a process's stacks whether it is in a call that waits for other ranks, or for its device."""
+
+import contextlib
+import os
+import re
+import stat
+import threading
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from heartbeat.agent.stacks.location import is_ours, is_users, own_threads
+from heartbeat.core.model.stacks import Frame, Thread
+from heartbeat.core.model.waits import DEVICE, POINT_TO_POINT
+
+_C10D = "/torch/distributed/distributed_c10d.py"
+# By the file of the innermost frame; the first that fits. A name stands for all the calls in that file.
+_FILES = [
+    (re.compile(pattern), name)
+    for pattern, name in [
+        (r"/torch/distributed/(checkpoint|elastic|launcher|run\.py)", ""),
+        (r"/torch/distributed/rendezvous\.py", "init_process_group"),
+        (r"/torch/distributed/pipelining/", "recv"),
+        (r"/torch/distributed/|/torch/nn/parallel/distributed\.py", "a collective"),
+        (r"/torch/autograd/(graph|__init__)\.py", "backward"),
+        (r"/torch/(cuda|accelerator)/(__init__|streams)\.py|/torch/_tensor_str\.py", DEVICE),
+        (r"/jax/_src/distributed\.py", "initialize"),
+        # JAX runs ahead of its devices, and a process blocks wherever it next needs a result.
+        (r"/jax/_src/(array|api|dispatch|pjit|interpreters/pxla)\.py", DEVICE),
+    ]
+]
+_PASSES_ON = re.compile(r"/torch/(_ops|_tensor|_compile|_dynamo/eval_frame|utils/_python_dispatch)\.py")
+_BLOCKS_ON_A_THREAD = re.compile(r"/(threading|queue|concurrent/futures/_base)\.py$")
+# A call into C leaves no frame of its own, so these are looked for in the text of the innermost line.
+_MPI = re.compile(
+    r"(?:comm|world|cart)\w*\.(barrier|bcast|(?:all)?(?:reduce|gather)v?|scatterv?|alltoall[vw]?|reduce_scatter"
+    r"|s?send|recv|sendrecv|probe)\(|\.(barrier|bcast|allreduce|allgatherv?|alltoall[vw]?|sendrecv)\(",
+    re.IGNORECASE,
+)
+_HANDLE = re.compile(r"\.(wait|Wait|[Ww]ait(all|any|some))\(")
+_SYNCHRONIZES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize|cuda|to|block_until_ready)\(")
+_LARGEST_SOURCE = 4 * 1024 * 1024
+_READ_SECONDS = 1.0
+
+
+def peer_wait(threads: Sequence[Thread], stuck: int, source: Callable[[int, Frame], str]) -> str:
+    """The name of the call, or DEVICE, or nothing. `threads` are those of one process."""
+    first, *others = own_threads(threads, threads[0].pid, stuck)
+    call = _call(first, source)
+    if call == "backward":
+        # On a GPU, autograd's own threads run the hooks while the caller waits. Python did not start them.
+        hooks = [t for t in others if t.frames and not t.frames[-1].file.endswith("/threading.py")]
+        return _call(hooks[0], source) if hooks else call
+    inside = list(takewhile(lambda frame: not is_users(frame), first.frames))
+    if not call and inside and all(_BLOCKS_ON_A_THREAD.search(frame.file) for frame in inside):
+        # It waits for a thread, which may run the collectives. One that only listens for messages does not count.
+        calls = (_call(thread, source) for thread in others)
+        return next((call for call in calls if call and call not in POINT_TO_POINT), "")
+    return call
+
+
+def _call(thread: Thread, source: Callable[[int, Frame], str]) -> str:
+    frames = [frame for frame in thread.frames if not is_ours(frame) and not _PASSES_ON.search(frame.file)]
+    if not frames:
+        return ""
+    inside = list(takewhile(lambda frame: not is_users(frame), frames))
+    if any(frame.file.endswith("/torch/distributed/algorithms/join.py") for frame in inside):
+        return "join"
+    if frames[0].file.endswith(_C10D):
+        called = [frame.function for frame in inside if frame.file.endswith(_C10D)][-1]
+        return "recv" if "recv" in called else "send" if "send" in called else called
+    for pattern, name in _FILES:
+        if pattern.search(frames[0].file):
+            return name
+    line = source(thread.pid, frames[0])
+    if mpi := _MPI.search(line):
+        name = (mpi[1] or mpi[2]).lower()
+        return "recv" if "recv" in name or name == "probe" else "send" if "send" in name else name
+    if _HANDLE.search(line) and is_users(frames[0]):
+        return "wait"  # On an asynchronous operation: the waits of Python's own library have frames.
+    return DEVICE if _SYNCHRONIZES.search(line) else ""
+
+
+def source_line(pid: int, frame: Frame) -> str:
+    """As the process sees the file. Empty if that takes long: a dead file server may be the very trouble."""
+    found = [""]
+
+    def read() -> None:
+        root = f"/proc/{pid}/root" if os.path.isabs(frame.file) else f"/proc/{pid}/cwd/"
+        path = root + frame.file if os.path.isdir("/proc/self") else frame.file
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            if stat.S_ISREG(os.stat(path).st_mode):
+                with open(path, "rb") as file:
+                    line = file.read(_LARGEST_SOURCE).splitlines()[frame.line - 1]
+                found[0] = line[:1000].decode(errors="replace").partition("#")[0]
+
+    reader = threading.Thread(target=read, name="heartbeat-source", daemon=True)
+    reader.start()
+    reader.join(_READ_SECONDS)
+    return found[0]
