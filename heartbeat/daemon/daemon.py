@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import grpc
-from grpc_health.v1 import health_pb2
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.states import FAILING
@@ -24,6 +23,7 @@ from heartbeat.monitor.api.service import MonitorService
 from heartbeat.monitor.history.history import RETENTION, History
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.web.server import WebServer
+from heartbeat.rpc import standard
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard, check_exposure
 from heartbeat.rpc.server import build_server
@@ -110,7 +110,7 @@ class Daemon:
         services: dict[Any, list[object]] = {
             heartbeat_pb2.DESCRIPTOR.services_by_name["HeartbeatService"]: [pings, service],
             monitor_pb2.DESCRIPTOR.services_by_name["MonitorService"]: [service],
-            health_pb2.DESCRIPTOR.services_by_name["Health"]: [self._health],
+            standard.HEALTH: [self._health],
         }
         self.monitor.events.listen(self._log)
         await self.monitor.start()
