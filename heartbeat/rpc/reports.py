@@ -128,6 +128,7 @@ def read_report(message: report_pb2.Report) -> Report:
         signal=m.signal,
         raised=m.raised,
         drains_group=m.drains_group,
+        expect_every=_span(m.expect_every),
         numbers=_named(m.numbers, limits.NAMED_NUMBERS),
         phase_seconds={k: v for k, v in _named(m.phase_seconds, limits.PHASE_NAMES).items() if isfinite(v)},
         nonfinite=_nonfinite(m.nonfinite) if has("nonfinite") else None,

@@ -540,8 +540,11 @@ class WatchEventsResponse(google.protobuf.message.Message):
 
     EVENTS_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Where to resume, which is past the last event if the selection left some out."""
+    problem: builtins.str
+    """Why stored events were left out, if the history could not be read."""
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]:
         """The first response comes at once, and may be empty."""
@@ -551,8 +554,9 @@ class WatchEventsResponse(google.protobuf.message.Message):
         *,
         events: collections.abc.Iterable[global___Event] | None = ...,
         sequence: builtins.int = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "problem", b"problem", "sequence", b"sequence"]) -> None: ...
 
 global___WatchEventsResponse = WatchEventsResponse
 
@@ -670,6 +674,49 @@ class HoldResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["errors", b"errors", "workers", b"workers"]) -> None: ...
 
 global___HoldResponse = HoldResponse
+
+@typing.final
+class ForgetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: all of the group that have ended or are unreachable."""
+
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        workers: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "workers", b"workers"]) -> None: ...
+
+global___ForgetRequest = ForgetRequest
+
+@typing.final
+class ForgetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def errors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One line for the named workers that still run."""
+
+    def __init__(
+        self,
+        *,
+        workers: collections.abc.Iterable[builtins.str] | None = ...,
+        errors: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "workers", b"workers"]) -> None: ...
+
+global___ForgetResponse = ForgetResponse
 
 @typing.final
 class ShutdownRequest(google.protobuf.message.Message):

@@ -52,6 +52,11 @@ class MonitorServiceStub(object):
                 request_serializer=heartbeat_dot_v1_dot_monitor__pb2.ShutdownRequest.SerializeToString,
                 response_deserializer=heartbeat_dot_v1_dot_monitor__pb2.ShutdownResponse.FromString,
                 )
+        self.Forget = channel.unary_unary(
+                '/heartbeat.v1.MonitorService/Forget',
+                request_serializer=heartbeat_dot_v1_dot_monitor__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=heartbeat_dot_v1_dot_monitor__pb2.ForgetResponse.FromString,
+                )
         self.ListIncidents = channel.unary_unary(
                 '/heartbeat.v1.MonitorService/ListIncidents',
                 request_serializer=heartbeat_dot_v1_dot_monitor__pb2.ListIncidentsRequest.SerializeToString,
@@ -119,6 +124,13 @@ class MonitorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Forget(self, request, context):
+        """Stops listing workers that have ended or are unreachable. Needs credentials.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListIncidents(self, request, context):
         """Newest first, without their evidence. Needs credentials.
         """
@@ -170,6 +182,11 @@ def add_MonitorServiceServicer_to_server(servicer, server):
                     servicer.Shutdown,
                     request_deserializer=heartbeat_dot_v1_dot_monitor__pb2.ShutdownRequest.FromString,
                     response_serializer=heartbeat_dot_v1_dot_monitor__pb2.ShutdownResponse.SerializeToString,
+            ),
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=heartbeat_dot_v1_dot_monitor__pb2.ForgetRequest.FromString,
+                    response_serializer=heartbeat_dot_v1_dot_monitor__pb2.ForgetResponse.SerializeToString,
             ),
             'ListIncidents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListIncidents,
@@ -310,6 +327,23 @@ class MonitorService(object):
         return grpc.experimental.unary_unary(request, target, '/heartbeat.v1.MonitorService/Shutdown',
             heartbeat_dot_v1_dot_monitor__pb2.ShutdownRequest.SerializeToString,
             heartbeat_dot_v1_dot_monitor__pb2.ShutdownResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/heartbeat.v1.MonitorService/Forget',
+            heartbeat_dot_v1_dot_monitor__pb2.ForgetRequest.SerializeToString,
+            heartbeat_dot_v1_dot_monitor__pb2.ForgetResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

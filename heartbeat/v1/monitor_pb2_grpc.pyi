@@ -68,6 +68,12 @@ class MonitorServiceStub:
     ]
     """Drains workers and ends them after the grace. Returns once their agents were told. Needs credentials."""
 
+    Forget: grpc.UnaryUnaryMultiCallable[
+        heartbeat.v1.monitor_pb2.ForgetRequest,
+        heartbeat.v1.monitor_pb2.ForgetResponse,
+    ]
+    """Stops listing workers that have ended or are unreachable. Needs credentials."""
+
     ListIncidents: grpc.UnaryUnaryMultiCallable[
         heartbeat.v1.monitor_pb2.ListIncidentsRequest,
         heartbeat.v1.monitor_pb2.ListIncidentsResponse,
@@ -129,6 +135,12 @@ class MonitorServiceAsyncStub:
         heartbeat.v1.monitor_pb2.ShutdownResponse,
     ]
     """Drains workers and ends them after the grace. Returns once their agents were told. Needs credentials."""
+
+    Forget: grpc.aio.UnaryUnaryMultiCallable[
+        heartbeat.v1.monitor_pb2.ForgetRequest,
+        heartbeat.v1.monitor_pb2.ForgetResponse,
+    ]
+    """Stops listing workers that have ended or are unreachable. Needs credentials."""
 
     ListIncidents: grpc.aio.UnaryUnaryMultiCallable[
         heartbeat.v1.monitor_pb2.ListIncidentsRequest,
@@ -205,6 +217,14 @@ class MonitorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[heartbeat.v1.monitor_pb2.ShutdownResponse, collections.abc.Awaitable[heartbeat.v1.monitor_pb2.ShutdownResponse]]:
         """Drains workers and ends them after the grace. Returns once their agents were told. Needs credentials."""
+
+    @abc.abstractmethod
+    def Forget(
+        self,
+        request: heartbeat.v1.monitor_pb2.ForgetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[heartbeat.v1.monitor_pb2.ForgetResponse, collections.abc.Awaitable[heartbeat.v1.monitor_pb2.ForgetResponse]]:
+        """Stops listing workers that have ended or are unreachable. Needs credentials."""
 
     @abc.abstractmethod
     def ListIncidents(

@@ -53,6 +53,7 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     signal: int = 0  # That ended it.
     raised: bool = False  # An uncaught exception ended it.
     drains_group: bool = False  # It was told to stop, and its whole group should.
+    expect_every: float = 0.0  # Seconds between the starts of a recurring job; 0 if it is none.
 
     numbers: Mapping[str, float] = field(default_factory=dict)
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
