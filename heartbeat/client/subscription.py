@@ -15,7 +15,9 @@ from heartbeat.client.merge import Twins
 from heartbeat.client.server import Server
 from heartbeat.client.threads import shielded
 from heartbeat.core.errors import HeartbeatError, UnavailableError
+from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.view import Event
+from heartbeat.core.text import printable
 from heartbeat.rpc.channels import open_channel
 from heartbeat.rpc.codec import decode
 from heartbeat.rpc.outages import as_error
@@ -35,6 +37,7 @@ class Feed:
 
     def __init__(self, server: Server, request: monitor_pb2.WatchEventsRequest) -> None:
         self.server = server
+        self.problem = ""  # Why the daemon left out stored events, until someone has been told.
         self._request = monitor_pb2.WatchEventsRequest()
         self._request.CopyFrom(request)
         self._lock = threading.Lock()
@@ -61,6 +64,7 @@ class Feed:
                 metadata = server.credentials(channel)
                 for reply in watch(request, timeout=server.timeout, metadata=metadata):
                     answered = True
+                    self.problem = printable(reply.problem, REASON_LENGTH) or self.problem
                     request.after_sequence, request.recent = reply.sequence, 0
                     request.ClearField("since")
                     yield [decode(event, Event) for event in reply.events]
@@ -74,6 +78,10 @@ class Feed:
                     raise as_error(failure, server.address) from None
             finally:
                 channel.close()
+
+    def take_problem(self) -> UnavailableError | None:
+        problem, self.problem = self.problem, ""
+        return UnavailableError(f"{self.server.address}: {problem}") if problem else None
 
     def close(self) -> None:
         with self._lock:
@@ -144,6 +152,8 @@ class Subscription:
             if len(self._feeds) == 1:
                 raise
             self._on_missing(error)
+        if problem := feed.take_problem():
+            self._on_missing(problem)
 
     def _live(self, answered: dict[Feed, Iterator[Event]]) -> Iterator[tuple[str, Event] | None]:
         inbox: queue.Queue[tuple[str, list[Event] | Exception]] = queue.Queue(_QUEUED_BATCHES)
@@ -184,6 +194,8 @@ def _pump(
         try:
             for batch in feed.read(follow=True):
                 told = None
+                if problem := feed.take_problem():
+                    put(problem)
                 if batch:
                     put(batch)
         except Exception as error:

@@ -5,12 +5,14 @@ back, from the store, so a slow one costs nothing; what neither holds any more i
 """
 
 import asyncio
-import contextlib
 import dataclasses
+import sqlite3
 from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
 from operator import attrgetter
+from typing import TypeVar
 
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.limits import SUBSCRIBERS
@@ -28,6 +30,7 @@ _BATCH = 500  # Under gRPC's 4 MiB with the longest names and reasons.
 _UNCOUNTABLE = 10**12  # A gap this wide is a jump in the numbering, not a count of events.
 _ALL = Selection()
 
+T = TypeVar("T")
 Listener = Callable[[Sequence[Event]], None]
 
 
@@ -90,27 +93,32 @@ class EventLog:
         recent: int = 0,
         selection: Selection | None = None,
         follow: bool = True,
+        problems: list[str] | None = None,
     ) -> AsyncGenerator[tuple[list[Event], int], None]:
         """Batches of events, each with the number from which to resume. The first comes at once.
 
         An `after` that this log never reached is from another log: the subscriber then gets this one from its
-        beginning, and is told that it missed something.
+        beginning, and is told that it missed something. If the store cannot be read, the batches hold what is in
+        memory, and the reason is added to `problems` before the next one.
         """
         if self._subscribers >= SUBSCRIBERS:
             raise TooManySubscribers(f"{SUBSCRIBERS} subscribers are watching events, which is the limit")
         self._subscribers += 1
+        problems = [] if problems is None else problems
         try:
             selection, end, missed = selection or _ALL, self.sequence, 0
             if after is None:
-                position = await (self._last(selection, recent) if since is None else self._since(since))
+                position = await (
+                    self._last(selection, recent, problems) if since is None else self._since(since, problems)
+                )
             elif after > end:
-                position, missed = await self._since(0.0), 1
+                position, missed = await self._since(0.0, problems), 1
             else:
                 position = after
             first = True
             while True:
                 batch = []
-                events, reached = await self._after(position, self.sequence if follow else end)
+                events, reached = await self._after(position, self.sequence if follow else end, problems)
                 for event in events:
                     missed += _gap(position, event.sequence - 1)
                     position = event.sequence
@@ -139,8 +147,7 @@ class EventLog:
         )
         floor, found = await self._from_memory(selection, limit)
         if (more := limit - len(found)) > 0 and floor:
-            with contextlib.suppress(UnavailableError):
-                found[:0] = await self._history.read(lambda db: reads.latest(db, selection, floor, more))
+            found[:0] = await self._read(lambda db: reads.latest(db, selection, floor, more), []) or []
         return found
 
     async def availability(self, since: float, selection: Selection | None = None) -> list[Availability]:
@@ -179,11 +186,13 @@ class EventLog:
             except Exception as error:
                 self._repeats.warn(listener, f"a listener to events failed: {error!r}", trace=True)
 
-    async def _after(self, position: int, end: int) -> tuple[list[Event], int]:
+    async def _after(self, position: int, end: int, problems: list[str]) -> tuple[list[Event], int]:
         """The next events, and the position up to which there are no others."""
         while position < self._floor and position < end:
             up_to = min(self._floor, end)
-            events = await self._stored(position, up_to)
+            events = await self._read(
+                partial(reads.after, sequence=position, up_to=up_to, limit=_BATCH), problems
+            )
             if events:
                 return events, events[-1].sequence
             position = up_to
@@ -191,32 +200,34 @@ class EventLog:
         events = [event for event in self._latest[index : index + _BATCH] if event.sequence <= end]
         return events, events[-1].sequence if events else position
 
-    async def _stored(self, position: int, up_to: int) -> list[Event]:
+    async def _read(self, question: Callable[[sqlite3.Connection], T], problems: list[str]) -> T | None:
+        """None if the store cannot answer. That is a problem unless this daemon never had one."""
         try:
-            return await self._history.read(lambda db: reads.after(db, position, up_to, _BATCH))
-        except UnavailableError:
-            return []
+            return await self._history.read(question)
+        except UnavailableError as error:
+            if self._history.durable or self._history.problem:
+                self._repeats.warn("read", str(error))
+                problems.append(str(error))
+            return None
 
-    async def _since(self, time: float) -> int:
+    async def _since(self, time: float, problems: list[str]) -> int:
         """The position before the first event at or after this time."""
         floor, latest = self._floor, self._latest[:]
         if floor:
-            with contextlib.suppress(UnavailableError):
-                first = await self._history.read(lambda db: reads.first_since(db, time))
-                if first is not None and first <= floor:
-                    return first - 1
+            first = await self._read(lambda db: reads.first_since(db, time), problems)
+            if first is not None and first <= floor:
+                return first - 1
         return next((e.sequence - 1 for e in latest if e.time >= time), floor + len(latest))
 
-    async def _last(self, selection: Selection, count: int) -> int:
+    async def _last(self, selection: Selection, count: int, problems: list[str]) -> int:
         """The position before the last `count` events of a selection."""
         end = self.sequence
         floor, found = await self._from_memory(selection, count)
         if (more := count - len(found)) > 0 and floor:
-            with contextlib.suppress(UnavailableError):
-                if first := await self._history.read(
-                    lambda db: reads.start_of_latest(db, selection, floor, more)
-                ):
-                    return first - 1
+            if first := await self._read(
+                lambda db: reads.start_of_latest(db, selection, floor, more), problems
+            ):
+                return first - 1
         return found[0].sequence - 1 if found else end
 
     async def _from_memory(self, selection: Selection, count: int) -> tuple[int, list[Event]]:

@@ -73,19 +73,24 @@ class MonitorService:
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: Any
     ) -> AsyncIterator[pb.WatchEventsResponse]:
+        problems: list[str] = []
         batches = self._monitor.events.subscribe(
             after=min(request.after_sequence, 2**63 - 1) if request.HasField("after_sequence") else None,
             since=_time(request.since) if request.HasField("since") else None,
             recent=request.recent,
             selection=_selection(request.selection),
             follow=not request.stop_at_end,
+            problems=problems,
         )
         try:
             async with contextlib.aclosing(batches):
                 async for events, sequence in batches:
                     yield pb.WatchEventsResponse(
-                        events=[encode(e, pb.Event) for e in events], sequence=sequence
+                        events=[encode(e, pb.Event) for e in events],
+                        sequence=sequence,
+                        problem="".join(problems[:1]),
                     )
+                    problems.clear()
         except TooManySubscribers as error:
             raise StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)) from None
 
