@@ -18,12 +18,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2
 
 from heartbeat.agent.service import PingService
 from heartbeat.core.model.observation import Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import State
+from heartbeat.rpc import standard
 from heartbeat.rpc.codec import STATE_NUMBERS
 from heartbeat.rpc.guard import Guard
 from heartbeat.rpc.server import StatusError, build_server
@@ -31,7 +31,7 @@ from heartbeat.system.loop import LoopThread
 from heartbeat.system.resources import raise_open_file_limit
 from heartbeat.v1 import heartbeat_pb2 as pb
 
-SERVING = health_pb2.HealthCheckResponse(status="SERVING").SerializeToString()
+SERVING = standard.HealthCheckResponse(status="SERVING").SerializeToString()
 
 
 class Tally:
@@ -73,6 +73,9 @@ class Agent(PingService):
         self._pinged_at = now
         for worker in self._message.workers:
             worker.step = worker.position.beats = worker.step + 1
+
+    def hang_up(self, coordinator: str) -> None:
+        pass
 
     def _reply(self) -> pb.PingResponse:
         return self._message
@@ -131,7 +134,7 @@ async def serve(options: argparse.Namespace, tally: Tally) -> None:
     for index in range(options.agents):
         number = options.first_agent + index
         agent = Agent(number, reports_of(number, options), tally)
-        services: dict[Any, list[object]] = {health_pb2.DESCRIPTOR.services_by_name["Health"]: [agent]}
+        services: dict[Any, list[object]] = {standard.HEALTH: [agent]}
         if options.workers:
             services[pb.DESCRIPTOR.services_by_name["HeartbeatService"]] = [agent]
         agents.append(agent)

@@ -9,9 +9,11 @@ from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.core.parsing.durations import spell
+from heartbeat.core.policy.lease import LONG_PAUSE
 from heartbeat.core.progress.table import StopOrder
 from heartbeat.core.text import printable
 from heartbeat.rpc.codec import decode
+from heartbeat.system.logs import log
 from heartbeat.v1 import heartbeat_pb2 as pb
 
 
@@ -20,14 +22,35 @@ class Coordination:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
+        self._paused_for = time.monotonic() - agent.awake()  # In all, so far.
+        agent.listeners.append(self._review_leases)
 
     def hear(self, request: pb.PingRequest, authorized: bool) -> None:
         if authorized:
+            self._review_leases()
             self._obey(request)
         self._agent.refresh()
 
+    def hang_up(self, coordinator: str) -> None:
+        self._review_leases()
+        self._agent.leases.hang_up(printable(coordinator, NAME_LENGTH))
+
     def view(self) -> tuple[Sequence[Report], int, pb.HealthStatus.ValueType]:
         return self._agent.table.reports, self._agent.table.revision, self._health()
+
+    def _review_leases(self) -> None:
+        """Call it before anything else touches the leases, since a pause may have just ended."""
+        agent, awake = self._agent, self._agent.awake()
+        before, self._paused_for = self._paused_for, time.monotonic() - awake
+        if self._paused_for - before >= LONG_PAUSE:
+            agent.leases.doubt(awake)
+        for name in agent.leases.drop_doubted(awake):
+            message = (
+                f"dropped the dead-man timer of {name or 'a coordinator'}: it fell silent while this sidecar"
+                " was suspended, and may have stopped cleanly"
+            )
+            agent.note(message)
+            log.warning("%s", message)
 
     def _obey(self, request: pb.PingRequest) -> None:
         agent, mode = self._agent, request.shutdown_mode

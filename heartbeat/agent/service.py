@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -29,6 +29,8 @@ QUEUED_PUSHES = 32
 LOG_LINES = 32
 _INFO, _WARNING, _ERROR = 20, 30, 40
 
+Write = Callable[[pb.PingStreamResponse], Awaitable[None]]
+
 
 class Subject(Protocol):
     """What is pinged."""
@@ -36,13 +38,17 @@ class Subject(Protocol):
     def hear(self, request: pb.PingRequest, authorized: bool) -> None:
         """A valid ping has come, and is about to be answered."""
 
+    def hang_up(self, coordinator: str) -> None:
+        """The stream of a coordinator with credentials has ended."""
+
     def view(self) -> tuple[Sequence[Report], int, pb.HealthStatus.ValueType]:
         """The reports, their revision, and the health of the whole."""
 
 
 class _Stream:
-    def __init__(self, context: Any, authorized: bool) -> None:
-        self.context, self.authorized = context, authorized
+    def __init__(self, write: Write, authorized: bool) -> None:
+        self.write, self.authorized = write, authorized
+        self.coordinator: str | None = None
         self.opened_at = time.monotonic()
         self.logged = 0  # The number of the last log line that it was sent.
         self.turn = asyncio.Lock()  # Writes take turns, in order.
@@ -105,15 +111,22 @@ class PingService:
         return reply
 
     async def PingStream(self, requests: AsyncIterator[pb.PingStreamRequest], context: Any) -> None:
+        await self.answer(
+            (request.ping async for request in requests), context.write, self._authorized(context)
+        )
+
+    async def answer(self, pings: AsyncIterator[pb.PingRequest], write: Write, authorized: bool) -> None:
+        """Serve one stream of pings until it ends, whichever side made its connection."""
         if len(self._streams) >= STREAMS:
             message = f"the agent serves {STREAMS} streams already, which is the limit"
             raise StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        stream = _Stream(context, self._authorized(context))
+        stream = _Stream(write, authorized)
         self._streams.add(stream)
         try:
-            async for request in requests:
+            async for ping in pings:
                 self._check_token_was_there(stream)
-                await self._hear(request.ping, stream.authorized)
+                await self._hear(ping, stream.authorized)
+                stream.coordinator = ping.coordinator
                 async with stream.turn:
                     await self._flush(stream)  # An answer must not overtake an older revision.
                     self._listening.add(stream)
@@ -122,6 +135,9 @@ class PingService:
             self._streams.discard(stream)
             self._listening.discard(stream)
             stream.pushes.clear()
+            if authorized and (coordinator := stream.coordinator) is not None:
+                if not any(other.coordinator == coordinator for other in self._streams):
+                    self._subject.hang_up(coordinator)
 
     def _check_token_was_there(self, stream: _Stream) -> None:
         """A stream shows its credentials only once. One that found no token file must dial again."""
@@ -168,7 +184,7 @@ class PingService:
         if unsent := self._logged - stream.logged:
             response.reply.worker_log.extend(list(self._log)[-unsent:])
             stream.logged = self._logged
-        await stream.context.write(response)
+        await stream.write(response)
 
 
 def _check(request: pb.PingRequest, authorized: bool) -> None:
