@@ -27,6 +27,10 @@ from heartbeat.worker import identity
 
 # These name what this sidecar holds. Another one that the command starts would collide with it.
 _NOT_INHERITED = ("HEARTBEAT_LISTEN", "HEARTBEAT_HTTP", "HEARTBEAT_STATE_DIR")
+_NO_REPORTS = (
+    "only its life is watched: to see its progress, use --auto, heartbeat.beat() or --progress-regex"
+)
+_NO_ADAPTER = "only its life is watched, since --auto has seen no step or task of a framework that it knows"
 _LINGER = 1.0  # For workers that end a moment after the command.
 
 
@@ -69,7 +73,10 @@ def _start_monitoring(
     name = printable(identity.worker_name(env, identity.launcher_rank(env), argv), NAME_LENGTH)
     group = printable(identity.group_name(env), NAME_LENGTH)
     launcher_name = printable(identity.worker_name(env, None, argv), NAME_LENGTH)
-    merger = Merger(launcher_name, keep_group=bool(env.get("HEARTBEAT_GROUP", "").strip()))
+    keep_group = bool(env.get("HEARTBEAT_GROUP", "").strip())
+    merger = Merger(
+        launcher_name, keep_group, _NO_ADAPTER if env.get("HEARTBEAT_AUTO") == "1" else _NO_REPORTS
+    )
     command = CommandSource(name, group)
     folder = _private_folder(cleanup)
     setup = Setup(private_folder=folder, stall_timeout=options.judging.stall_timeout)

@@ -17,11 +17,13 @@ from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.policy.restarts import OnStall, Restart, Restarts
 from heartbeat.daemon.run import run_command
 from heartbeat.daemon.sidecar import SidecarOptions
+from heartbeat.instrument import loader
 
 
 def run(
     command: Annotated[list[str], Argument(metavar="COMMAND...", help="The command and its arguments.")],
     *,
+    auto: Annotated[bool, option("--auto", "Report from the frameworks that the command uses.")] = False,
     name: Annotated[str | None, option("--name", "The worker's name; ranks get a suffix.", "NAME")] = None,
     group: Annotated[str | None, option("--group", "The workers' group.", "GROUP")] = None,
     sources: Annotated[Chosen, sidecar.source_options("run")],
@@ -48,6 +50,7 @@ def run(
     \b
     Examples:
       heartbeat run -- python train.py
+      heartbeat run --auto -- celery -A tasks worker
       heartbeat run --group train -- torchrun --nproc-per-node 8 train.py
       heartbeat run --progress-regex 'step (\\d+)' -- ./simulate
       heartbeat run --stall-timeout 5m --on-stall restart --grace 2m -- python train.py
@@ -57,7 +60,7 @@ def run(
     options = SidecarOptions(
         daemon=daemon, sources=sources, judging=judging, draining=draining, drain_on=drain_on
     )
-    variables = _name_variables(name, group)
+    variables = _name_variables(name, group) | (_auto_variables() if auto else {})
     try:
         code = run_command(command, variables, Restarts(restart, on_stall, max_restarts), options)
     except CannotRun as error:
@@ -75,6 +78,12 @@ def _name_variables(name: str | None, group: str | None) -> dict[str, str]:
             raise UsageError(f"--{what} must be one line of 1 to {NAME_LENGTH} printable characters")
         variables[f"HEARTBEAT_{what.upper()}"] = value
     return variables
+
+
+def _auto_variables() -> dict[str, str]:
+    if unknown := loader.skipped(os.environ) - loader.ADAPTERS.keys():
+        raise UsageError(loader.describe_unknown(unknown))
+    return loader.environment(os.environ) | {"HEARTBEAT_AUTO": "1"}
 
 
 def _exit_like(code: int) -> NoReturn:
