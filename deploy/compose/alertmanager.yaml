@@ -1,7 +1,7 @@
-# Alerts show at http://127.0.0.1:9093. Give the receiver a pager or a chat to have them sent on.
+# Alerts show at http://127.0.0.1:9093. ../alertmanager/ has receivers for Slack and PagerDuty.
 route:
   receiver: nobody
-  group_by: [alertname, group]
+  group_by: [alertname, group, worker]
   group_wait: 5s
 
 receivers:

@@ -22,8 +22,48 @@ tests:
           - exp_labels: { group: train, severity: page }
             exp_annotations:
               summary: train is stalled; look at rank-1 rank-2
+              hosts: ""
+              link: ""
               description: &see Run `heartbeat status` or open the status page for the reason.
       - { eval_time: 1m, alertname: HeartbeatJobFailing }
+
+  - name: a stall warns until it is confirmed, and each incident of a pool pages with its sentence, host and link
+    interval: 1m
+    input_series:
+      - { series: 'heartbeat_group_failing{instance="a",group="mail"}', values: 1x6 }
+      - { series: 'heartbeat_group_confirmed{instance="a",group="mail"}', values: 0 0 1x4 }
+      - series: heartbeat_incident_info{instance="a",group="mail",worker="m1",confirmed="false",hosts="n1",link="L1",summary="m1 stuck"}
+        values: 1 1 stale
+      - series: heartbeat_incident_info{instance="a",group="mail",worker="m1",confirmed="true",hosts="n1",link="L1",summary="m1 stuck"}
+        values: _ _ 1x4
+      - series: heartbeat_incident_info{instance="a",group="mail",worker="m2",confirmed="true",hosts="n2",link="L2",summary="m2 died"}
+        values: _ _ _ _ 1x2
+    alert_rule_test:
+      - { eval_time: 90s, alertname: HeartbeatJobFailing }
+      - eval_time: 90s
+        alertname: HeartbeatJobUnconfirmed
+        exp_alerts:
+          - exp_labels: { group: mail, worker: m1, severity: warning }
+            exp_annotations: &first { summary: "mail: m1 stuck", hosts: n1, link: L1, description: *see }
+      - { eval_time: 5m, alertname: HeartbeatJobUnconfirmed }
+      - eval_time: 5m
+        alertname: HeartbeatJobFailing
+        exp_alerts:
+          - { exp_labels: { group: mail, worker: m1, severity: page }, exp_annotations: *first }
+          - exp_labels: { group: mail, worker: m2, severity: page }
+            exp_annotations: { summary: "mail: m2 died", hosts: n2, link: L2, description: *see }
+
+  - name: a pool that is too small pages though nothing fails
+    interval: 15s
+    input_series:
+      - { series: 'heartbeat_group_failing{instance="a",group="web"}', values: 0x4 }
+      - { series: 'heartbeat_group_confirmed{instance="a",group="web"}', values: 1x4 }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: HeartbeatJobFailing
+        exp_alerts:
+          - exp_labels: { group: web, severity: page }
+            exp_annotations: { summary: web is below its min-up; no worker is singled out, hosts: "", link: "", description: *see }
 
   - name: a fleet-wide event is one page, and another shard's job still has its own
     interval: 15s
@@ -45,7 +85,7 @@ tests:
         alertname: HeartbeatJobFailing
         exp_alerts:
           - exp_labels: { group: a "tie", severity: page }
-            exp_annotations: { summary: a "tie" is failing; no worker is singled out, description: *see }
+            exp_annotations: { summary: a "tie" is failing; no worker is singled out, hosts: "", link: "", description: *see }
 
   - name: a lasting flag warns, and a hold does not
     interval: 1m

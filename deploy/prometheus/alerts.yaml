@@ -2,19 +2,46 @@
 groups:
   - name: heartbeat-jobs
     rules:
-      # Its only label from the fleet is the group, so more failing ranks, another culprit or a second
-      # monitor make no second page. While many agents are lost at once, that is the page.
+      # A job has one alert, so more failing ranks, another culprit or a second monitor make no second page. A pool
+      # has one for each incident, under the name of its first worker. While many agents are lost at once, that is
+      # the page. A Heartbeat too old to export heartbeat_group_confirmed pages on every failure, as it always did.
       - alert: HeartbeatJobFailing
-        expr: max by (group) (heartbeat_group_failing unless on (job, instance) heartbeat_fleet_event == 1) == 1
+        expr: |
+          max by (group, worker) (
+            (
+              heartbeat_incident_info{confirmed="true"}
+              or on (job, instance, group) ((heartbeat_group_confirmed or heartbeat_group_failing) == 1)
+            )
+            unless on (job, instance) heartbeat_fleet_event == 1
+          )
         for: 15s
         labels:
           severity: page
-        annotations:
+        annotations: &from_the_incident
           summary: >-
-            {{ $labels.group }} is
-            {{ with printf "heartbeat_group_state{group=%q} and ignoring (state) heartbeat_group_failing == 1" $labels.group | query }}{{ . | first | label "state" }}{{ else }}failing{{ end }};
-            {{ with printf "topk(8, max by (worker) (heartbeat_group_culprit{group=%q}))" $labels.group | query }}look at{{ range . | sortByLabel "worker" }} {{ .Labels.worker }}{{ end }}{{ else }}no worker is singled out{{ end }}
+            {{ with printf "heartbeat_incident_info{group=%q,worker=%q,summary!=''}" $labels.group $labels.worker | query }}{{ $labels.group }}: {{ . | first | label "summary" }}{{ else }}{{ $labels.group }} is
+            {{ with printf "heartbeat_group_state{group=%q} and ignoring (state) heartbeat_group_failing == 1" $labels.group | query }}{{ . | first | label "state" }}{{ else }}{{ with printf "heartbeat_group_failing{group=%q} == 1" $labels.group | query }}failing{{ else }}below its min-up{{ end }}{{ end }};
+            {{ with printf "topk(8, max by (worker) (heartbeat_group_culprit{group=%q}))" $labels.group | query }}look at{{ range . | sortByLabel "worker" }} {{ .Labels.worker }}{{ end }}{{ else }}no worker is singled out{{ end }}{{ end }}
+          hosts: >-
+            {{ with printf "heartbeat_incident_info{group=%q,worker=%q}" $labels.group $labels.worker | query }}{{ . | first | label "hosts" }}{{ end }}
+          link: >-
+            {{ with printf "heartbeat_incident_info{group=%q,worker=%q}" $labels.group $labels.worker | query }}{{ . | sortByLabel "link" | first | label "link" }}{{ end }}
           description: Run `heartbeat status` or open the status page for the reason.
+
+      # Often a first evaluation or a slow save. If it is not, it is soon confirmed and pages.
+      - alert: HeartbeatJobUnconfirmed
+        expr: |
+          max by (group, worker) (
+            (
+              heartbeat_incident_info{confirmed="false"}
+              or on (job, instance, group) (heartbeat_group_failing == 1 and heartbeat_group_confirmed == 0)
+            )
+            unless on (job, instance) heartbeat_fleet_event == 1
+          )
+        for: 15s
+        labels:
+          severity: warning
+        annotations: *from_the_incident
 
       - alert: HeartbeatFleetEvent
         expr: max(heartbeat_fleet_event) == 1

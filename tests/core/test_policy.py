@@ -95,6 +95,30 @@ def test_rules_choose_by_state_flag_and_group():
     assert decision.group.name == "train-2"
 
 
+def test_a_rule_with_confirmed_waits_for_each_worker_to_be():
+    clock, seen = (
+        Clock(rules({"confirmed": True, **HOOK})),
+        trouble(worker("a", "crashed"), worker("b"), lockstep=False),
+    )
+    assert clock.run(600, seen) == []
+    seen.group.confirmed = True
+    for sure, told in ({"a"}, ["a"]), ({"a", "b"}, ["b"]):
+        assert [[w.name for w in d.workers] for d in clock.run(600, seen._replace(confirmed=sure))] == [told]
+
+
+def test_a_pool_that_is_confirmed_for_want_of_workers_matches_only_such_a_rule():
+    clock, small = Clock(rules(HOOK, {"confirmed": True, **HOOK})), trouble(lockstep=False)
+    small.group.confirmed = True
+    assert [decision.rule.name for decision in clock.run(9, small)] == ["r1"]
+
+
+def test_a_crash_loop_reaches_a_rules_for():
+    clock, flapping = Clock(rules({"when": "crashed", "for": 30, **HOOK})), {"flags": (Flag.FLAPPING,)}
+    down = trouble(worker("a", "crashed", **flapping))
+    up = trouble(worker("a", "healthy", **flapping), state="crashed", culprits=("a",))
+    assert [verb for _ in range(9) for verb in verbs(clock.run(2, down) + clock.run(8, up))] == [Verb.FIRE]
+
+
 def test_a_rank_that_never_joined_alerts():
     absent = trouble(state="stalled", culprits=("rank-3",), missing=("rank-3",))
     assert verbs(Clock(rules(HOOK)).run(9, absent)) == [Verb.FIRE]
@@ -315,6 +339,9 @@ def test_actions_never_exceed_the_budget_or_pass_a_safeguard(budget, moments):
         ({"when": "waiting", **HOOK}, "nothing to act on"),
         ({"when": [], **HOOK}, "nothing to act on"),
         ({"when": "straggler", "shutdown": "culprit"}, "only reports"),
+        ({"when": "plateau", "confirmed": True, **HOOK}, "only a state"),
+        ({"alertmanager": {"url": []}}, "1 to 16"),
+        ({"alertmanager": {"url": ["http://a", "hunter2"]}}, "url must look like"),
         ({"for": "soon", **HOOK}, "not a duration"),
         ({"for": -1, **HOOK}, "not a duration"),
         ({"grace": 5, **HOOK}, "belong to a rule with shutdown"),

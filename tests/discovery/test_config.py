@@ -139,10 +139,11 @@ def test_the_examples_in_the_manual_are_valid(load, page):
 
 
 def test_check_config(lab):
-    (lab.folder / "hosts").write_text("n[1-3]\n")
+    (lab.folder / "hosts").write_text("n[1-3]:8\n")
     (lab.folder / "c.yaml").write_text("groups: {zoë: {targets-file: hosts}}")
     good = lab.cli("check-config", "c.yaml", "hosts", env={"PYTHONIOENCODING": "ascii"})
     assert good.returncode == 0, good.stderr
+    assert "hosts:1: the 8 after the colon is ambiguous" in good.stdout
     assert "group zo\\xeb: n[1-3]:7411" in good.stdout
     assert "hosts: a valid list of 3 targets\n  no group" in good.stdout
 

@@ -94,6 +94,45 @@ def test_faults_name_their_place(text, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "node1 slots=8\nnode2 slots=8 max_slots=16\n",
+        "# Open MPI\nnode1\tslots = 4 max-slots=4  # old\nme@node2 port=2222 slots=4\n",
+        "node1:2 ifhn=node1-ib\nnode2:80 binding=user:0,1\n",
+        "node1\nnode1\nnode2\nnode2\n",
+        "node1 np=8 gpus=4 bigmem\nnode2:ppn=8\n",
+        "node1/0*8+node2/0-7\n",
+        "node[1-2] slots=8\n",
+        "- labels: {zone: a}\n- targets: [node1, node2]\n- labels:\n    zone: b\n",
+    ],
+)
+def test_host_files_give_their_hosts(text):
+    remarks = []
+    assert list(groups(parse_list(text, "f", remark=remarks.append))) == ["node1:7411", "node2:7411"]
+    assert is_target_list(text)
+    assert remarks == []
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "remarked"),
+    [
+        ("\nnode1:2\nnode2:80\n", ["node1:7411", "node2:7411"], ["f:2: the 2 after the colon is ambiguous"]),
+        (
+            "a:80\nb:128\nc:7500\n",
+            ["a:80", "b:7411", "c:7500"],
+            ["f:2: the 128 after the colon is ambiguous"],
+        ),
+        ("a:443\nb:80\nc:7500 slots=2\n", ["a:443", "b:80", "c:7500"], []),
+        ("tcp://a:2\nb:2/storage\n[::1]:2\n", ["a:2", "b:2/storage", "[::1]:2"], []),
+    ],
+)
+def test_a_count_of_processes_never_silently_becomes_a_port(text, names, remarked):
+    remarks = []
+    assert list(groups(parse_list(text, "f", remark=remarks.append))) == names
+    assert [remark.partition(",")[0] for remark in remarks] == remarked
+
+
 def test_what_is_no_text_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "zeros").write_bytes(b"node1\n" + bytes(100))
@@ -154,8 +193,8 @@ def test_a_writer_that_died_is_no_scale_down(tmp_path):
 
 
 def test_additions_come_sooner_than_removals(tmp_path):
-    follower = Follower(tmp_path / "targets", "a:1\n")
-    assert follower.write("a:1\nb:1", 1) == ["a:1", "b:1"]
-    assert follower.write("b:1", 3) == ["a:1", "b:1"]
-    assert follower.write("b:1", 0.5) == ["b:1"]
+    follower = Follower(tmp_path / "targets", "a:7411\n")
+    assert follower.write("a:7411\nb:1", 1) == ["a:7411", "b:7411"]
+    assert follower.write("b:7411", 3) == ["a:7411", "b:7411"]
+    assert follower.write("b:7411", 0.5) == ["b:7411"]
     assert follower.write("[]", 4) == []

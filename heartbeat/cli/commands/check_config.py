@@ -27,12 +27,12 @@ def check_config(
     """
     for path in files:
         if is_target_list(read_text(path)):
-            _show_targets(path, read_targets(path))
+            _show_targets(path, read_targets(path, remark=_say))
             continue
         config = load_config(path)
         fixed, sources = config.fixed_targets(), config.sources()
         lists = [(Path(s.where), s.group) for s in sources if s.way == "targets-file"]
-        read = [(file, read_targets(file, group)) for file, group in lists]
+        read = [(file, read_targets(file, group, _say)) for file, group in lists]
         parts = [
             count(len(fixed), "target"),
             count(len(sources), "source"),

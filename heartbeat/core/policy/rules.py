@@ -38,6 +38,7 @@ class Rule(Strict, frozen=True, kw_only=True):
 
     name: str
     when: str | tuple[str, ...] = "failing"
+    confirmed: bool = False  # A state counts only once the trouble is sure enough to wake someone.
     for_: Duration = field(default=0.0, name="for")
     groups: str | tuple[str, ...] = ()  # Shell patterns. Empty: every group.
 
@@ -53,6 +54,8 @@ class Rule(Strict, frozen=True, kw_only=True):
                 raise UsageError(
                     f"when: {quote(word)} is nothing to act on; {nearest(word, _CONDITIONS, 0.75)}"
                 )
+        if self.confirmed and not self.states:
+            raise UsageError("only a state is ever confirmed, and not a flag; remove 'confirmed'")
 
     @property
     def ends(self) -> Literal["culprit", "group"] | None:

@@ -1,9 +1,9 @@
 """What the rules are shown of one group, and which part of it matches a rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
+from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.policy.rules import Rule
 
@@ -31,6 +31,7 @@ class Trouble(NamedTuple):
     group: Group
     workers: Sequence[Worker]  # Those that are failing or flagged.
     lives: Callable[[], Mapping[str, Life]]  # Of all its workers, by name. Seldom needed, so made on demand.
+    confirmed: Collection[str] = ()  # The failing workers for which the group is confirmed.
     explained: bool = True  # False for a moment after a failure, while the line where it hangs is looked up.
     link: Callable[[str], str] = lambda worker: ""  # To the incident of a worker, or with GROUP of the group.
 
@@ -42,18 +43,30 @@ class Trouble(NamedTuple):
 def matching(rule: Rule, trouble: Trouble) -> dict[str, Worker | None]:
     """The workers that match the rule, by name.
 
-    A group can fail while no listed worker does, as when a rank never joined. It then matches under `GROUP`.
+    A group can fail while no listed worker does, as when a rank never joined, or be confirmed for having too few
+    workers. It then matches under `GROUP`.
     """
     states, flags, group = rule.states, rule.flags, trouble.group
+    culprits = set(group.culprits)
+
+    def fails(worker: Worker) -> bool:
+        if rule.confirmed and worker.name not in trouble.confirmed:
+            return False
+        # Between two failures a flapping worker counts as its group does, or `for` would never be reached.
+        flaps = Flag.FLAPPING in worker.flags and not worker.failing and worker.name in culprits
+        return (group.state if flaps else worker.state) in states
+
     found: dict[str, Worker | None] = {
         worker.name: worker
         for worker in trouble.workers
         if Flag.HELD not in worker.flags
-        and (
-            worker.state in states
-            or (not flags.isdisjoint(worker.flags) and worker.state not in _FLAGS_IGNORED)
-        )
+        and (fails(worker) or (not flags.isdisjoint(worker.flags) and worker.state not in _FLAGS_IGNORED))
     }
-    if group.state in states and (group.missing or not found) and not trouble.has_hold:
+    whole = group.state in states
+    if rule.confirmed:
+        whole = (
+            group.confirmed and (whole or states == FAILING) and bool(group.missing or not trouble.confirmed)
+        )
+    if whole and (group.missing or not found) and not trouble.has_hold:
         found[GROUP] = None
     return found

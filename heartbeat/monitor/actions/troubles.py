@@ -22,12 +22,13 @@ async def troubles(monitor: Monitor, snapshot: Snapshot) -> list[Trouble]:
             group,
             workers.get(group.name, ()),
             lives=cache(partial(_lives, snapshot, group.name)),
+            confirmed=snapshot.confirmed.get(group.name, ()),
             explained=group.name not in unexplained,
             # A flag makes no incident.
             link=partial(incidents.link, group.name) if group.failing else lambda worker: incidents.page,
         )
         for group in snapshot.groups
-        if group.failing or group.name in workers
+        if group.failing or group.confirmed or group.name in workers
     ]
 
 

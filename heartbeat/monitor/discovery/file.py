@@ -7,13 +7,15 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import Target
 from heartbeat.core.parsing.encodings import DOCUMENT_BYTES, decode
 from heartbeat.core.text import quote
-from heartbeat.monitor.discovery.formats import parse_list
+from heartbeat.monitor.discovery.formats import Remark, parse_list
+from heartbeat.system.logs import log
 
 # A list cut off at the end of a line is a valid, shorter list. Only time tells it from a scale-down.
 _REST = 0.4
@@ -39,8 +41,8 @@ def read_text(path: Path) -> str:
     return decode(read_bytes(path), str(path))
 
 
-def read_targets(path: Path, group: str = "") -> list[Target]:
-    return parse_list(read_text(path), str(path), group)
+def read_targets(path: Path, group: str = "", remark: Remark | None = None) -> list[Target]:
+    return parse_list(read_text(path), str(path), group, remark)
 
 
 class TargetFile:
@@ -81,7 +83,7 @@ class TargetFile:
 
     def _parse(self, data: bytes) -> tuple[str, list[Target]]:
         text = decode(data, self.name)
-        targets = parse_list(text, self.name, self._group)
+        targets = parse_list(text, self.name, self._group, partial(log.warning, "%s"))
         # Editors leave off the last newline too, so that alone proves nothing. Half of a known line does.
         last = text.rpartition("\n")[2].rstrip()
         known = [line.rstrip() for line in self._good[0].split("\n")]

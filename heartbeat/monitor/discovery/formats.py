@@ -1,7 +1,7 @@
-"""Lists of targets: Prometheus's file_sd in JSON or YAML, or one target a line."""
+"""Lists of targets: Prometheus's file_sd in JSON or YAML, or one target a line, as in a host file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from heartbeat.core import limits
@@ -11,6 +11,7 @@ from heartbeat.core.parsing.documents import Place, parse_json, parse_yaml
 from heartbeat.core.parsing.targets import distinct, parse_targets
 from heartbeat.core.parsing.words import nearest
 from heartbeat.core.text import quote
+from heartbeat.monitor.discovery.host_files import without_counts
 
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
 _FLOW = re.compile(r"""null\Z|\{|\[\s*(?:[{"'\]]|\Z)""")
@@ -23,13 +24,18 @@ _BRACKETS = re.compile(r"\[[^\[\]]*\]")
 _KEYS = ("targets", "labels")
 _SHAPE = 'write [{"targets": ["host:7411"], "labels": {"group": "train"}}]'
 
+Remark = Callable[[str], object]
+
 
 class EmptyListError(UsageError):
     """There is no text at all, which is what a file looks like just after `>` has opened it."""
 
 
-def parse_list(text: str, origin: str, group: str = "") -> list[Target]:
-    """The form is told from the text, since a name often does not say. `group` is the default label."""
+def parse_list(text: str, origin: str, group: str = "", remark: Remark | None = None) -> list[Target]:
+    """The form is told from the text, since a name often does not say. `group` is the default label.
+
+    `remark` is told if the list could be read in two ways.
+    """
     lines = [_COMMENT.sub("", line).strip() for line in text.split("\n")]
     content = "\n".join(lines).strip()
     if not content:
@@ -38,7 +44,11 @@ def parse_list(text: str, origin: str, group: str = "") -> list[Target]:
         return parse_groups(*_parse_flow(text, origin), group)
     if _BLOCK.match(content):
         return parse_groups(*parse_yaml(text, origin), group)
-    return distinct(_from_lines(lines, origin, group))
+    hosts = without_counts([_unquoted(line) for line in lines])
+    targets = distinct(_from_lines(hosts.lines, origin, group))
+    if hosts.remark and remark:
+        remark(f"{origin}:{hosts.remark}")
+    return targets
 
 
 def is_target_list(text: str) -> bool:
@@ -77,10 +87,12 @@ def _parse_flow(text: str, origin: str) -> tuple[Any, Place]:
             raise error from None
 
 
+def _unquoted(line: str) -> str:
+    return line[1:-1] if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'" else line
+
+
 def _from_lines(lines: list[str], origin: str, group: str) -> Iterator[Target]:
     for number, line in enumerate(lines, 1):
-        if len(line) > 1 and line[0] == line[-1] and line[0] in "\"'":
-            line = line[1:-1]
         try:
             # Any word is a possible host, so a title or a second column would become targets unnoticed.
             if not line.startswith("unix:") and _TWO_WORDS.search(_BRACKETS.sub("0", line)):
@@ -97,11 +109,18 @@ def _from_groups(value: Any, place: Place, group: str) -> Iterator[Target]:
     if isinstance(value, dict):
         yield from _from_group(value, place, group)
     elif isinstance(value, list):
+        # Prometheus allows an entry with labels alone. If YAML has nothing else, it was probably cut off.
+        whole = not all(map(_has_labels_only, value))
         for index, entry in enumerate(value):
-            read = _from_group if isinstance(entry, dict) else _from_text
-            yield from read(entry, place.item(index), group)
+            if not (whole and _has_labels_only(entry)):
+                read = _from_group if isinstance(entry, dict) else _from_text
+                yield from read(entry, place.item(index), group)
     elif value is not None or place.line:  # Go writes an empty list as JSON's null.
         raise place.error(f"this is not a list of targets; {_SHAPE}")
+
+
+def _has_labels_only(entry: Any) -> bool:
+    return isinstance(entry, dict) and list(entry) == ["labels"] and isinstance(entry["labels"], dict | None)
 
 
 def _from_group(entry: Any, place: Place, group: str) -> Iterator[Target]:

@@ -57,19 +57,17 @@ class Grouping:
         """The latest incident that blames this worker, or else the group's latest."""
         return self._blaming(group, worker) or next(reversed(self._followed.get(group, ())), None)
 
-    def current(self, group: Group) -> list[tuple[Incident, bool]]:
-        """The incidents behind a failing group's state, each with whether the group had another before it."""
+    def current(self, group: Group) -> list[Incident]:
+        """The incidents behind a failing group's state: the latest of each independent culprit, or else its own."""
         followed = self._followed.get(group.name, [])
         unplaced, found = set() if group.lockstep else set(group.culprits), []
         for one in reversed(followed):
             if not unplaced.isdisjoint(one.incident.culprits):
                 unplaced.difference_update(one.incident.culprits)
-                found.append(one)
-        present = [one for one in followed if one.opened + _CLOCK_SLACK >= group.since]
-        if not found:
-            return [(one.incident, False) for one in present[-1:]]
-        first = min((one.opened for one in present), default=float("inf"))
-        return [(one.incident, one.opened > first) for one in reversed(found)]
+                found.append(one.incident)
+        return found or [
+            one.incident for one in followed[-1:] if one.sealed or one.opened + _CLOCK_SLACK >= group.since
+        ]
 
     def heard(
         self, events: Sequence[Event], groups: Mapping[str, Group], *, fleet_event: bool

@@ -107,7 +107,7 @@ class Incidents:
     def link_to(self, incident: Incident) -> str:
         return self.page and f"{self.page}#incident={incident.id}"
 
-    def current(self, group: Group) -> builtins.list[tuple[Incident, bool]]:
+    def current(self, group: Group) -> builtins.list[Incident]:
         return self._grouping.current(group)
 
     def unexplained(self) -> set[str]:
