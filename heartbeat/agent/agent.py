@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from heartbeat.agent.embedded_monitor import EmbeddedMonitor, Note
 from heartbeat.agent.poller import Poller
+from heartbeat.agent.probes import PROBES
+from heartbeat.agent.probes.base import Probed
+from heartbeat.agent.probes.runner import ProbeRunner
 from heartbeat.agent.recorder import Recorder
 from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.stacks.captures import StackCaptures
@@ -58,6 +61,7 @@ class Agent:
         self.monitor = attach(self)
         self._evidence = StackCaptures(table, self.wake)
         self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll)
+        self.probes = ProbeRunner([probe() for probe in PROBES], self.wake)
         self._memory = memory
         self._recorder = Recorder.from_environment(table)
         self._loop = asyncio.get_running_loop()
@@ -69,6 +73,7 @@ class Agent:
 
     def start(self) -> None:
         self.poller.start(self.wake)
+        self.probes.start()
         self._timer = self._loop.call_later(POLL_EVERY, self.poll)
         self.poll()
 
@@ -78,6 +83,7 @@ class Agent:
             self._timer.cancel()
             self._timer = None
         self.poller.close()
+        self.probes.close()
 
     def awake(self) -> float:
         """The clock of the leases."""
@@ -153,7 +159,10 @@ class Agent:
         observations, unseen = self.poller.poll(now)
         if self._recorder:
             self._recorder.note(observations, now)
+        self.table.causes = self.probes.causes(now)
         self.table.update(observations, now, self._pauses, unseen)
+        listed = zip(self.table.reports, self.table.select("", ()), strict=True)
+        self.probes.show([Probed(report, worker.judge.stuck_thread) for report, worker in listed])
         self.poller.forget(self.table.settled)
         if self.table.refused:
             beyond = f"{count(self.table.refused, 'worker')} beyond the limit of {limits.WORKERS_PER_AGENT}"

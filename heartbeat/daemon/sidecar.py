@@ -96,7 +96,9 @@ class Sidecar:
                 if self._service:
                     deadline = time.monotonic() + linger
                     self.agent.poll()
-                    while self._table.live() and time.monotonic() < deadline:
+                    while (
+                        self._table.live() or not self.agent.probes.caught_up
+                    ) and time.monotonic() < deadline:
                         await asyncio.sleep(0.02)
                     if known_address and self._table.reports and not self._table.blanket:
                         while (

@@ -62,6 +62,8 @@ class Diagnoser:
                 blamed.append(finding.state or State.STALLED)
             state = max(blamed, key=lambda state: TABLE[state].urgency)
             parts = [finding.sentence, summary.failures(failed, now), *_aftermath(ranks, states, finding)]
+            named = set(culprits)
+            parts.append(summary.cause([member for member in members if member.name in named]))
             if not ranks and len(workers) > len(failed) and not failed[0].report.launcher:
                 others = Counter(states[m.name] for m in workers if states[m.name] not in FAILING)
                 parts.append(summary.census(others, noun))
@@ -116,7 +118,7 @@ class Diagnoser:
         """What is worth saying about a group that is not failing."""
         remarks = []
         if slow := [member for member in members if member.name in stragglers]:
-            remarks.append(summary.slow(stragglers, slow))
+            remarks += [summary.slow(stragglers, slow), summary.cause(slow)]
         if held := [member for member in members if member.held and member.report.state not in ENDED]:
             remarks.append(f"{summary.who(held)} held")
         elif finding.awaited and not finding.reprieve:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from heartbeat.core.diagnosis.graph import Wait
+from heartbeat.core.model.cause import EXCEPTION
 from heartbeat.core.model.states import TABLE, State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.waits import NONE
@@ -84,6 +85,15 @@ def _uneven(done: Wait, stepping: Wait) -> list[str]:
     if done.operation == "barrier" != stepping.operation and len(done.ranks) <= len(stepping.ranks):
         return [f"uneven inputs, if {names} ran out of data"] if done.ranks[0].report.position.beats else []
     return []
+
+
+def cause(suspects: Sequence[Member]) -> str:
+    """The most telling cause that one of them has. An exception is in the words about the crash already."""
+    for member in suspects:
+        for found in member.report.causes:
+            if found.kind != EXCEPTION:
+                return f"{member.name}: {found.sentence}" if len(suspects) > 1 else found.sentence
+    return ""
 
 
 def census(states: Counter[State], noun: str) -> str:

@@ -3,12 +3,13 @@
 import copy
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from heartbeat.core import limits
+from heartbeat.core.model.cause import Cause
 from heartbeat.core.model.observation import Observation, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, STUCK, State
@@ -69,6 +70,7 @@ class WorkerTable:
         self.settled: list[str] = []  # Incarnations that their sources may now forget.
         self.blanket: StopOrder | None = None  # For every worker, also for those still to come.
         self._expected = ExpectedEnd("", -math.inf)
+        self.causes: Mapping[tuple[str, State], tuple[Cause, ...]] = {}  # By incarnation and state.
         self._places: dict[str, LocalWorker] = {}
         self._past: set[str] = set()  # No longer listed, but a source may still tell of them.
         self._essences: list[tuple[object, ...]] = []
@@ -123,6 +125,9 @@ class WorkerTable:
                     self.settled.append(seen.incarnation)
 
         self._drop([entry for entry in self.entries.values() if self._expired(entry, now)])
+        for entry in self.entries.values() if self.causes else ():
+            if entry.report and (causes := self.causes.get((entry.incarnation, entry.report.state))):
+                entry.report = replace(entry.report, causes=causes)
         self.reports = [_aged(e, e.report, now) for e in self.entries.values() if e.report is not None]
         essences = [report.essence() for report in self.reports]
         if essences != self._essences or not self.revision:

@@ -22,6 +22,7 @@ EVENTS = 200
 
 _STACKS_SECONDS = 10.0
 _LOCATION_SECONDS = 1.5
+_CAUSE_SECONDS = 0.3
 
 
 class EvidenceSource(Protocol):
@@ -57,13 +58,13 @@ async def gather(
     stacks = await _stacks(monitor, incident.group, chosen[: max(0, room)])
     known = {(w.group, w.name): w for w in incident.workers if w.failing or w.name not in suspects}
     rows = {(w.group, w.name): w for w in workers} | known
-    return dataclasses.replace(
+    incident = dataclasses.replace(
         incident,
-        summary=await _summary(monitor, incident, stacks),
         workers=tuple(_in_order(rows.values(), incident.culprits)[:WORKERS]),
         stacks=(*incident.stacks, *stacks),
-        events=await _events(monitor, incident),
     )
+    incident = await _explained(monitor, incident, stacks)
+    return dataclasses.replace(incident, events=await _events(monitor, incident))
 
 
 async def _workers(snapshot: Snapshot, group: str, suspects: Collection[str]) -> list[Worker]:
@@ -95,18 +96,25 @@ async def _stacks(monitor: EvidenceSource, group: str, names: Sequence[str]) -> 
     return [stacks for taken in await asyncio.gather(*map(take, names)) for stacks in taken]
 
 
-async def _summary(monitor: EvidenceSource, incident: Incident, stacks: Sequence[Stacks]) -> str:
-    """The group's summary gains the user's own line a moment after the stacks are taken."""
+async def _explained(monitor: EvidenceSource, incident: Incident, stacks: Sequence[Stacks]) -> Incident:
+    """The user's own line and the causes come a moment after the verdict, from the stacks and the probes."""
     places = [one.location for one in stacks if one.location and one.worker in incident.culprits]
-    deadline = time.monotonic() + _LOCATION_SECONDS
-    while places and not any(place in incident.summary for place in places) and time.monotonic() < deadline:
-        group = group_in(monitor.snapshot(), incident.group)
+    culprits = Selection(groups=frozenset([incident.group]), names=frozenset(incident.culprits[:WORKERS]))
+    began = time.monotonic()
+    while incident.culprits:
+        snapshot = monitor.snapshot()
+        group = group_in(snapshot, incident.group)
         if not group or (group.state, set(group.culprits)) != (incident.state, set(incident.culprits)):
             break
-        if any(place in group.summary for place in places):
-            return group.summary
+        causes = {worker.name: worker.causes for worker in snapshot.workers(culprits) if worker.causes}
+        located = any(place in group.summary for place in places)
+        if causes or located:
+            workers = (dataclasses.replace(w, causes=causes.get(w.name, w.causes)) for w in incident.workers)
+            incident = dataclasses.replace(incident, summary=group.summary, workers=tuple(workers))
+        if time.monotonic() - began > (_CAUSE_SECONDS if located or not places else _LOCATION_SECONDS):
+            break
         await asyncio.sleep(0.1)
-    return incident.summary
+    return incident
 
 
 async def _events(monitor: EvidenceSource, incident: Incident) -> tuple[Event, ...]:

@@ -51,6 +51,7 @@ function facts(worker, now) {
   const saved = worker.checkpoint_step == null ? "" : `step ${integer(worker.checkpoint_step)}, `;
   return [
     ["Stuck at", worker.location && h("code", {}, worker.location)],
+    ...worker.causes.map((cause) => ["Cause", cause.sentence]),
     ["Step", stepped && `${integer(worker.step)} (${number(worker.steps_per_second)}/s)`],
     ["Phase", worker.phase],
     ["Last progress", worker.last_progress && ago(worker.last_progress)],
