@@ -15,6 +15,7 @@ from heartbeat.agent.recorder import Recorder
 from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.stacks.captures import StackCaptures
 from heartbeat.agent.supervise.stopping import Stopper
+from heartbeat.agent.work_reader import WorkReader
 from heartbeat.core import limits
 from heartbeat.core.errors import NotFoundError
 from heartbeat.core.model.stacks import Stacks
@@ -60,6 +61,7 @@ class Agent:
         self.exiting = False  # It was told to end all workers, and then itself.
         self.monitor = attach(self)
         self._evidence = StackCaptures(table, self.wake)
+        self._work = WorkReader(table)
         self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll)
         self.probes = ProbeRunner([probe() for probe in PROBES], self.wake)
         self._memory = memory
@@ -168,6 +170,7 @@ class Agent:
             beyond = f"{count(self.table.refused, 'worker')} beyond the limit of {limits.WORKERS_PER_AGENT}"
             self._repeats.warn("limit", f"not watching {beyond}; spread them over more agents")
         self._evidence.review()
+        self._work.review(now)
 
     def _publish(self, now: float) -> None:
         for listener in self.listeners:

@@ -7,9 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import threading
 import time
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from heartbeat.agent.stacks.location import locate, locate_in_job
 from heartbeat.agent.stacks.peer_waits import peer_wait, source_line
 from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
 from heartbeat.core.text import printable, quote
+from heartbeat.system.tasks import in_thread
 from heartbeat.worker.identity import command_rank
 
 AT_ONCE = 4
@@ -73,21 +72,13 @@ class StackTaker:
 
         `rank` is the worker's, if it is one. Else it may be a launcher, with ranks among its children.
         """
-        result: Future[Stacks] = Future()
 
-        def work() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    deadline = time.monotonic() + self._seconds
-                    result.set_result(_capture(worker, group, pid, thread, deadline, rank, children))
-                except Exception as error:
-                    result.set_exception(error)
+        def work() -> Stacks:
+            return _capture(worker, group, pid, thread, time.monotonic() + self._seconds, rank, children)
 
         async with self._turns:
-            # Reading a process that hangs in the kernel can hang too, and a pool would then block our exit.
-            threading.Thread(target=work, name="heartbeat-stacks", daemon=True).start()
             try:
-                return await asyncio.wait_for(asyncio.wrap_future(result), self._seconds + 2)
+                return await asyncio.wait_for(in_thread(work, "heartbeat-stacks"), self._seconds + 2)
             except TimeoutError:
                 error = f"reading process {pid} timed out; it may be stuck in the kernel"
             except OSError as problem:
