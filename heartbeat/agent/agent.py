@@ -130,9 +130,13 @@ class Agent:
         return await self._evidence.stacks(self._select(group, workers), captured)
 
     async def shutdown(
-        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None
+        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None, rule: str = ""
     ) -> None:
-        self.stopper.stop(self._select(group, workers), self.order("a shutdown call", grace), exit_code)
+        entries = self._select(group, workers)
+        for entry in entries:
+            if rule and entry.live and entry.report:
+                entry.judge.note_rule(rule, entry.report)
+        self.stopper.stop(entries, self.order("a shutdown call", grace), exit_code)
         self.poll()
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> None:

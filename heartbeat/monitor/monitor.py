@@ -158,7 +158,7 @@ class Monitor:
         # A crashed command may be waiting to be restarted, which this cancels.
         entries = [entry for entry in found if entry in living or entry.report.state is State.CRASHED]
         results = await commands.fan_out(
-            entries, self._reach, lambda agent, *whom: agent.shutdown(*whom, grace, exit_code)
+            entries, self._reach, lambda agent, *whom: agent.shutdown(*whom, grace, exit_code, rule)
         )
         results = [
             (alive, result) for batch, result in results if (alive := [e for e in batch if e in living])

@@ -12,8 +12,9 @@ class AgentControl(Protocol):
     async def stacks(self, group: str, workers: Sequence[str], captured: bool) -> list[Stacks]: ...
 
     async def shutdown(
-        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None
-    ) -> None: ...
+        self, group: str, workers: Sequence[str], grace: float | None, exit_code: int | None, rule: str = ""
+    ) -> None:
+        """`rule` names the rule that ends them for a failure, if one does."""
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> None:
         """Zero seconds release the hold."""
