@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from heartbeat.agent.sources.base import Source
-from heartbeat.core.model.observation import Observation
+from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.core.progress.merging import Merger
 from heartbeat.system.logs import Repeats
 
@@ -51,7 +51,8 @@ class Poller:
                 source.forget(incarnation)
 
     def request_stop(self, incarnations: Sequence[str]) -> None:
-        for source, incarnation in self._origins(incarnations):
+        evidence = [part for whole in incarnations for part in self._merger.evidence_about(whole)]
+        for source, incarnation in self._origins([*incarnations, *evidence]):
             with self._guarded(source):
                 source.request_stop(incarnation)
 
@@ -59,6 +60,11 @@ class Poller:
         for source in self._last:
             with self._guarded(source):
                 source.note_exit(pid, returncode)
+
+    def command_ended(self, ending: Ending) -> None:
+        for source in self._last:
+            with self._guarded(source):
+                source.command_ended(ending)
 
     def reset(self) -> None:
         for source in self._last:

@@ -101,7 +101,7 @@ class Daemon:
             tuning = replace(tuning, confirm_after=options.confirm_after)
         self.monitor.configure(tuning)
         self._health = HealthService(self.monitor)
-        self._web = WebServer(self.monitor, self.guard)
+        self.web = WebServer(self.monitor, self.guard)
         self._server: grpc.aio.Server | None = None
 
     async def start(self, pings: object | None = None) -> None:
@@ -117,7 +117,7 @@ class Daemon:
         self._reserved.close()  # gRPC cannot be handed a socket.
         self._server = build_server(self.address, self.guard, services)
         await self._server.start()
-        await self._web.start(self._http)
+        await self.web.start(self._http)
         log.info("%s: gRPC on %s, status page on http://%s/", self._role, self.address, self.http)
         # What was imported stays for good, and a full collection that skips it is a much shorter pause.
         gc.freeze()
@@ -126,7 +126,7 @@ class Daemon:
         self._health.close()
         try:
             await self.monitor.stop()
-            await self._web.stop()
+            await self.web.stop()
             if self._server is not None:
                 await self._server.stop(grace=0.3)
         finally:

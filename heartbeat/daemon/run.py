@@ -79,7 +79,9 @@ def _start_monitoring(
     )
     command = CommandSource(name, group)
     folder = _private_folder(cleanup)
-    setup = Setup(private_folder=folder, stall_timeout=options.judging.stall_timeout)
+    setup = Setup(
+        private_folder=folder, stall_timeout=options.judging.stall_timeout, has_command=True, group=group
+    )
     sources = create_sources("run", options.sources, setup)
 
     sidecar = Sidecar(Daemon("run", options.daemon, port_offset=identity.local_rank(env) or 0), options)

@@ -63,7 +63,7 @@ def test_the_command_inherits_what_it_would_without_us(lab):
     assert plain == wrapped == [42, ""]
     assert {"typed", "333", "7"} <= expected <= lines
     added = dict(line.partition("=")[::2] for line in lines - expected)
-    assert set(added) == {"HEARTBEAT_DIR", "NOTIFY_SOCKET", "WATCHDOG_USEC"}
+    assert set(added) == {"HEARTBEAT_DIR", "HEARTBEAT_URL", "NOTIFY_SOCKET", "WATCHDOG_USEC"}
     assert not Path(added["HEARTBEAT_DIR"]).exists()
     assert (lab.folder / "far").read_text() == "far\nfar\n"
 

@@ -10,7 +10,7 @@ import pytest
 
 from heartbeat.core.model.states import Flag
 from heartbeat.core.model.view import as_json, trouble_first
-from heartbeat.monitor.web import bodies, server
+from heartbeat.monitor.web import bodies
 from tests.harness import until
 
 OPEN = ("/", "/static/app.js", "/healthz", "/metrics")
@@ -174,7 +174,7 @@ def test_a_reader_who_does_not_read_gives_way(site, monkeypatch):
 
 
 def test_idle_connections_and_garbage_keep_nobody_out(site, monkeypatch, caplog):
-    monkeypatch.setattr(server, "CONNECTIONS", 4)
+    monkeypatch.setattr("heartbeat.system.http.CONNECTIONS", 4)
     idle = []
     for _ in range(6):
         idle.append(socket.create_connection(("127.0.0.1", site.port), timeout=30))

@@ -1,12 +1,14 @@
 """The interface between the agent and each way to observe workers. `registry.py` lists those ways."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from heartbeat.core.model.observation import Observation
+from heartbeat.core.model.observation import Ending, Observation
+
+Handler = Callable[[Any], Awaitable[Any]]  # Of aiohttp: a request in, a response out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,8 @@ class Setup:
 
     private_folder: Path | None = None  # Only under `run`, which removes it at the end.
     stall_timeout: float | None = None
+    has_command: bool = False  # The sidecar is `run`.
+    group: str = "default"  # Of the workers that name none.
 
 
 class Source(ABC):
@@ -53,6 +57,10 @@ class Source(ABC):
     def close(self) -> None:  # noqa: B027
         """Release every thread and descriptor."""
 
+    def routes(self) -> Mapping[str, Handler]:
+        """Paths of the daemon's HTTP port whose POSTs it answers. Only callers with the token get through."""
+        return {}
+
     # Only `run` calls the rest.
 
     def reset(self) -> None:  # noqa: B027
@@ -60,6 +68,9 @@ class Source(ABC):
 
     def note_exit(self, pid: int, returncode: int) -> None:  # noqa: B027
         """The supervisor has reaped this descendant of the command."""
+
+    def command_ended(self, ending: Ending) -> None:  # noqa: B027
+        """For workers whose end cannot be seen otherwise."""
 
     def environment(self) -> Mapping[str, str]:
         """Variables to give the command. This and the methods below run in the main thread."""

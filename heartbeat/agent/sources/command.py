@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from heartbeat.agent.process_state import ending_of, is_stopped
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.limits import NAME_LENGTH
-from heartbeat.core.model.observation import Observation, Role
+from heartbeat.core.model.observation import Ending, Observation, Role
 
 
 class CommandSource(Source):
@@ -33,13 +33,14 @@ class CommandSource(Source):
             )
         )
 
-    def end(self, returncode: int, stall: str, at: float) -> None:
+    def end(self, returncode: int, stall: str, at: float) -> Ending:
         """`stall` says why we ended it, if it was hung."""
         ending = ending_of(returncode, at)
         if stall:
             detail = f"ended by its sidecar ({ending.detail}), since {stall}"
             ending = replace(ending, clean=False, detail=detail)
         self._starts[-1] = replace(self._starts[-1], ending=ending)
+        return ending
 
     def note_leftover(self, problem: str) -> None:
         """List what could not be killed as a failing worker of its own, until called with no problem."""

@@ -43,6 +43,7 @@ SOURCES = (
         "--progress-regex", "REGEX", str, "Output that matches is progress; a group is the step.")),
     SourceKind("record.source:RecordSource", RUN),
     SourceKind("notify.source:NotifySource", RUN),
+    SourceKind("url.source:UrlSource", BOTH),
     SourceKind("adapters:AdapterSource", RUN),
 )
 # fmt: on

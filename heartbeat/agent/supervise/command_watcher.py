@@ -60,7 +60,7 @@ class CommandWatcher(Watcher):
 
     def ended(self, returncode: int, stall: str) -> None:
         at = time.monotonic()
-        self._post(lambda: self._command.end(returncode, stall, at))
+        self._post(lambda: self._agent.poller.command_ended(self._command.end(returncode, stall, at)))
 
     def reaped(self, pid: int, returncode: int) -> None:
         self._post(lambda: self._agent.poller.note_exit(pid, returncode))

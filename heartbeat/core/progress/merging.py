@@ -57,6 +57,11 @@ def with_evidence(worker: Observation, evidence: Sequence[Observation]) -> Obser
             timeout=max(timeouts, default=None),
             least_deadline=max(worker.least_deadline, part.least_deadline),
             activities=worker.activities + part.activities,
+            phases={**part.phases, **worker.phases} if part.phases else worker.phases,
+            numbers={**part.numbers, **worker.numbers} if part.numbers else worker.numbers,
+            nonfinite=worker.nonfinite or part.nonfinite,
+            backlog=worker.backlog or part.backlog,
+            backlog_since=worker.backlog_since if worker.backlog else part.backlog_since,
             step=part.step if worker.step is None else worker.step,
             position=worker.position if worker.position.beats or worker.position.marks else part.position,
         )
@@ -83,12 +88,16 @@ class Merger:
         self._launcher_name, self._keep_group = launcher_name, keep_group
         self._wholes: dict[str, str] = {}  # The incarnation that each absorbed record belongs to.
         self._owner = ""  # The incarnation that evidence is about.
+        self._evidence: list[str] = []
         # What the command turned out to be. It starts as the same after a restart, so that its name is stable.
         self._command: tuple[str, str, Role] | None = None
         self._registers_after: float | None = None  # How long the command last took to make its first call.
 
     def parts(self, incarnation: str) -> list[str]:
         return [incarnation, *(part for part, whole in self._wholes.items() if whole == incarnation)]
+
+    def evidence_about(self, incarnation: str) -> list[str]:
+        return self._evidence if incarnation == self._owner else []
 
     def merge(
         self, processes: Sequence[Observation], others: Sequence[Observation], now: float
@@ -114,7 +123,7 @@ class Merger:
                     records[whole] = seen
             else:
                 workers.append(seen)
-        self._wholes = wholes
+        self._wholes, self._evidence = wholes, [seen.incarnation for seen in evidence]
 
         merged = []
         for process in processes:

@@ -1,9 +1,8 @@
-"""The HTTP side of a daemon. It is read-only."""
+"""The HTTP side of a daemon. Only the reports of an agent's workers change anything."""
 
 import asyncio
 import contextlib
 import ipaddress
-import logging
 import re
 import socket
 
@@ -19,10 +18,8 @@ from heartbeat.monitor.web.bodies import Route
 from heartbeat.monitor.web.status import parse_selection, render_status
 from heartbeat.monitor.web.views import Views
 from heartbeat.rpc.guard import Guard
+from heartbeat.system.http import SILENT, accept_within_limit
 from heartbeat.system.logs import Repeats
-from heartbeat.system.resources import open_file_limit
-
-CONNECTIONS = 256
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -38,12 +35,12 @@ _HEADERS = {
 }
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::[0-9]*)?")
 
-# aiohttp logs a traceback for each malformed request, with its bytes, which may hold a token.
-_SILENT = logging.Logger("heartbeat.http", logging.CRITICAL)
-
 
 class WebServer:
     def __init__(self, monitor: Monitor, guard: Guard) -> None:
+        self.posts: dict[
+            str, Handler
+        ] = {}  # More routes, which always need the token. Fill it before `start`.
         self._monitor = monitor
         self._guard = guard
         self._exporter = Exporter(monitor)
@@ -71,10 +68,12 @@ class WebServer:
         app.router.add_get("/ui/map", self._map)
         app.router.add_get("/ui/worker", self._worker)
         app.router.add_get("/ui/stacks", self._stacks)
+        for path, handler in self.posts.items():
+            app.router.add_post(path, handler)
         for path in self._assets:
             app.router.add_get(path, self._asset)
         await self._views.start()
-        self._runner = web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=0.25)
+        self._runner = web.AppRunner(app, access_log=None, logger=SILENT, shutdown_timeout=0.25)
         await self._runner.setup()
         self._listener = await asyncio.get_running_loop().create_server(self._accept, sock=sock)
 
@@ -88,14 +87,8 @@ class WebServer:
             await route.close()
 
     def _accept(self) -> web.RequestHandler:
-        # The oldest gives way, so that idle connections neither use up the watchdog's descriptors nor keep
-        # Prometheus out.
         assert self._runner is not None and self._runner.server is not None
-        transports = [c.transport for c in self._runner.server.connections if c.transport is not None]
-        most = min(CONNECTIONS, max(open_file_limit() // 8, 8))
-        for transport in transports[: max(0, len(transports) + 1 - most)]:
-            transport.abort()
-        return self._runner.server()
+        return accept_within_limit(self._runner.server)
 
     @web.middleware
     async def _check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -106,7 +99,8 @@ class WebServer:
                 text=f"this daemon listens on loopback; use localhost, not {quote(host)}\n"
             )
         try:
-            if request.path.startswith(("/api/", "/ui/")) and self._guard.private:
+            private = request.path.startswith(("/api/", "/ui/")) and self._guard.private
+            if private or request.path in self.posts:
                 self._demand_token(request)
             return await handler(request)
         except web.HTTPException:

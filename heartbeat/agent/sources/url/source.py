@@ -1,0 +1,179 @@
+"""Workers that report by HTTP POST.
+
+Under `run` they post to HEARTBEAT_URL: a loopback port of this source's own, with a secret path. Under `agent`
+they post to the daemon's HTTP port, with its token.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from heartbeat.agent.sources.base import Handler, Setup, Source
+from heartbeat.agent.sources.url.fields import BODY_BYTES, Post, parse_post
+from heartbeat.agent.sources.url.state import Poster
+from heartbeat.core.errors import UsageError
+from heartbeat.core.limits import WORKERS_PER_AGENT
+from heartbeat.core.model.observation import Ending, Observation
+from heartbeat.system.http import SILENT, accept_within_limit
+from heartbeat.system.resources import out_of_descriptors
+from heartbeat.system.tasks import spawn
+
+ROUTE = "/api/v1/report"
+ABANDONED_AFTER = 86400.0  # Nothing else tells of the end of a named worker that never says `exit`.
+_BODY_WITHIN = 10.0
+
+Key = tuple[str, str]  # Group and name. Both are empty for the command of `run`.
+
+
+class UrlSource(Source):
+    WITHHELD = ("HEARTBEAT_URL",)
+
+    def __init__(self, group: str = "default", *, own_port: bool) -> None:
+        self._group = group
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024) if own_port else None
+        self._address = f"127.0.0.1:{self._socket.getsockname()[1]}" if self._socket else ""
+        self._path = f"/{secrets.token_hex(16)}"
+        self._posters: dict[Key, Poster] = {}
+        self._ended: dict[str, Observation] = {}  # By incarnation, until they are forgotten.
+        self._came_back: set[Key] = set()
+        self._wake: Callable[[], None] = lambda: None
+        self._serving: asyncio.Task[None] | None = None
+
+    @classmethod
+    def create(cls, value: None, setup: Setup) -> Source:
+        return cls(setup.group, own_port=setup.has_command)
+
+    def environment(self) -> Mapping[str, str]:
+        return {"HEARTBEAT_URL": f"http://{self._address}{self._path}"}
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {} if self._socket else {ROUTE: self._answer}
+
+    def start(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        if self._socket:
+            self._serving = spawn(self._serve(self._socket), "the server of HEARTBEAT_URL")
+
+    def poll(self, now: float) -> Sequence[Observation]:
+        for key, poster in list(self._posters.items()):
+            if key[1] and now - poster.posted_at > ABANDONED_AFTER:
+                self._end(key, Ending(now, True, "has not reported for a day"))
+        seen = [poster.seen for poster in self._posters.values()]
+        if seen and out_of_descriptors():
+            seen = [
+                replace(one, blind="the sidecar has no descriptor left to accept a report") for one in seen
+            ]
+        return [*self._ended.values(), *seen]
+
+    def forget(self, incarnation: str) -> None:
+        self._ended.pop(incarnation, None)
+        # The agent remembers an earlier worker of this name as ended, so this is a new one.
+        for key, poster in self._posters.items():
+            if poster.seen.incarnation == incarnation:
+                self._note_return(key)
+                poster.seen = replace(poster.seen, incarnation=self._incarnation(key))
+
+    def request_stop(self, incarnation: str) -> None:
+        for poster in self._posters.values():
+            poster.asked_to_stop |= poster.seen.incarnation == incarnation
+
+    def command_ended(self, ending: Ending) -> None:
+        for key in [key for key in self._posters if key[1]]:
+            self._end(key, replace(ending, detail=f"ended with its command ({ending.detail})"))
+
+    def reset(self) -> None:
+        self._posters.clear()
+
+    def close(self) -> None:
+        if self._serving:
+            self._serving.cancel()
+        elif self._socket:
+            self._socket.close()
+
+    async def _serve(self, listener: socket.socket) -> None:
+        server = web.Server(self._answer_with_secret, access_log=None, logger=SILENT)
+        loop = asyncio.get_running_loop()
+        accepting = await loop.create_server(lambda: accept_within_limit(server), sock=listener, backlog=1024)
+        try:
+            await loop.create_future()
+        finally:
+            accepting.close()
+
+    async def _answer_with_secret(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.path.rstrip("/").encode(errors="replace")
+        if not hmac.compare_digest(path, self._path.encode()):
+            raise web.HTTPNotFound(
+                text="post to HEARTBEAT_URL as it is, with any fields in the query or body\n"
+            )
+        if request.method != "POST":
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"], text="a report is a POST\n")
+        return await self._answer(request)
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        # A browser adds Origin to every POST, and a page cannot take it off.
+        if "Origin" in request.headers or "Sec-Fetch-Site" in request.headers:
+            raise web.HTTPForbidden(text="a web page may not report for a worker\n")
+        try:
+            post = parse_post(request.rel_url.raw_query_string, await _body_of(request))
+            poster = self._take(post, time.monotonic())
+        except UsageError as error:
+            raise web.HTTPBadRequest(text=f"{error}\n") from None
+        return web.Response(text="stop\n") if poster.asked_to_stop else web.Response(status=204)
+
+    def _take(self, post: Post, now: float) -> Poster:
+        if not post.worker and not self._socket:
+            raise UsageError("say who reports, with worker=NAME")
+        key = (post.group or self._group, post.worker) if post.worker else ("", "")
+        if (poster := self._posters.get(key)) is None:
+            if len(self._posters) + len(self._ended) >= WORKERS_PER_AGENT:
+                raise web.HTTPTooManyRequests(text=f"{WORKERS_PER_AGENT} workers report here already\n")
+            first = Observation(
+                incarnation=self._incarnation(key),
+                name=post.worker or "url",
+                group=key[0] or self._group,
+                of_command=not post.worker,
+                started_at=now,
+            )
+            poster = self._posters[key] = Poster(first)
+        before = poster.seen
+        poster.take(post, now)
+        if poster.seen.ending:
+            self._end(key, poster.seen.ending)
+        if poster.seen.ending or before.failure != poster.seen.failure or not before.expects_progress:
+            self._wake()
+        return poster
+
+    def _end(self, key: Key, ending: Ending) -> None:
+        seen = self._posters.pop(key).seen
+        self._ended[seen.incarnation] = replace(seen, ending=ending)
+        self._note_return(key)
+
+    def _note_return(self, key: Key) -> None:
+        if len(self._came_back) > 2 * WORKERS_PER_AGENT:
+            self._came_back.clear()
+        self._came_back.add(key)
+
+    def _incarnation(self, key: Key) -> str:
+        """A name's first one is the same in every agent, so that the agent's restart is not the worker's."""
+        fresh = self._socket is not None or key in self._came_back
+        return f"url-{hashlib.sha256(os.urandom(16) if fresh else ascii(key).encode()).hexdigest()[:16]}"
+
+
+async def _body_of(request: web.BaseRequest) -> bytes:
+    body = b""
+    try:
+        async with asyncio.timeout(_BODY_WITHIN):
+            while chunk := await request.content.read(BODY_BYTES + 1):
+                if len(body := body + chunk) > BODY_BYTES:
+                    raise UsageError(f"the body is over the limit of {BODY_BYTES} bytes")
+    except (TimeoutError, ConnectionError, web.RequestPayloadError):
+        raise UsageError("the body did not arrive whole") from None
+    return body
