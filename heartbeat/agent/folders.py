@@ -13,7 +13,7 @@ from heartbeat.system.paths import runtime_dir
 from heartbeat.worker.record import layout
 from heartbeat.worker.record.folder import open_record, writer_of
 
-_LOCK = ".agent.lock"
+LOCK = ".agent.lock"
 _PRIVATE = "run-"
 _NEW_FOR = 60.0
 
@@ -22,7 +22,7 @@ def claim(folder: Path) -> None:
     """Lock the folder until this process ends."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = try_lock(folder / _LOCK)
+        lock = try_lock(folder / LOCK)
     except OSError as error:
         why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise UsageError(f"cannot use {folder}: {why}; give --dir a writable folder") from None
@@ -47,7 +47,7 @@ def _sweep(base: Path) -> None:
     """Remove the folders of sidecars that were killed, once their workers are gone too."""
     for folder in base.glob(f"{_PRIVATE}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
-            if time.time() - folder.stat().st_mtime < _NEW_FOR or (lock := try_lock(folder / _LOCK)) is None:
+            if time.time() - folder.stat().st_mtime < _NEW_FOR or (lock := try_lock(folder / LOCK)) is None:
                 continue
             opened.callback(os.close, lock)
             if not any(map(_has_writer, folder.glob(f"*{layout.SUFFIX}"))):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from time import monotonic
 
-from heartbeat.worker import family, reporter
+from heartbeat.worker import errors, family, reporter
 from heartbeat.worker.record import layout
-from heartbeat.worker.record.writer import Record, complain
+from heartbeat.worker.record.writer import Record
+from heartbeat.worker.safety import complain, reraise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def backlog(size: SupportsInt) -> None:
     _record()
     try:
         size = min(max(int(size), 0), 2**63 - 1)
-    except Exception:
+    except Exception as error:
+        reraise_if_from_handler(error)
         complain(f"backlog() ignores a {type(size).__name__} that is no whole number")
     else:
         reporter.current().set_backlog(size)
@@ -52,7 +54,7 @@ def checkpoint(path: str | os.PathLike[str] | None = None) -> None:
 def fail(reason: str | BaseException | None) -> None:
     """Be `unhealthy` for this reason, however much progress follows, until `fail(None)`."""
     if isinstance(reason, BaseException):
-        reason = f"{type(reason).__name__}: {reason}"
+        reason = errors.describe(reason)
     text = "" if reason is None else layout.clip(str(reason), layout.TEXT_BYTES).strip() or "no reason given"
     record = _record()
     if text != record.notes.get("failure", ""):
@@ -65,7 +67,7 @@ def should_stop() -> bool:
 
 
 def _record() -> Record:
-    record = reporter.current().record
-    if monotonic() > record.retry_at:
-        record.publish()
-    return record
+    active = reporter.current()
+    if monotonic() > active.record.retry_at:
+        active.upkeep()
+    return active.record

@@ -1,4 +1,4 @@
-"""A worker's last words. The kernel's exit status is better, but does not reach another container."""
+"""What a worker writes about its own end. The kernel's exit status is better, but reaches no other container."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import os
 import sys
 import time
 
+from heartbeat.worker import errors
 from heartbeat.worker.record import layout
+from heartbeat.worker.safety import reraise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,39 +33,48 @@ def exit_code(words: bytes) -> int | None:
     return status & 0xFF if mark == _SEEDED else None
 
 
-def _at_exit(record: Record, pid: int) -> None:
-    if pid != os.getpid():
-        return
+def uncaught() -> BaseException | None:
+    """The exception that has ended the main thread, if one has."""
     error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     # Prompts, notebooks and test runners leave errors there too, which they have survived.
     fatal = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    _leave(record, error if fatal else None)
-    _keep_exit_status(record)
+    return error if fatal else None
+
+
+def leave(record: Record, error: BaseException | None) -> None:
+    """Note that the main thread has ended, and of what."""
+    if isinstance(error, SystemExit):
+        record.note(
+            exit_code=error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+        )
+    elif error is not None:
+        record.note(error=errors.describe(error), error_at=errors.place(error))
+    if not record.floats[layout.LEFT_AT]:
+        record.floats[layout.LEFT_AT] = time.monotonic()
+    record.remove_link()
+
+
+def _at_exit(record: Record, pid: int) -> None:
+    if pid != os.getpid():
+        return
+    if record.notes.get("interpreter"):
+        leave(record, SystemExit())
+        record.close()
+    else:
+        leave(record, uncaught())
+        record.retry_at = float("inf")  # The handler below must write to the file that the agent reads.
+        _keep_exit_status(record)
 
 
 def _at_child_exit(record: Record) -> None:
-    error = sys.exception()
+    error = sys.exc_info()[1]
     caller = sys._getframe().f_back
     while error is None and caller is not None and caller.f_code.co_name != "_bootstrap":
         # Since Python 3.12.4 the finalizers run when the error has already become an exit code.
         if caller.f_code.co_name in ("_launch", "main") and "multiprocessing" in caller.f_code.co_filename:
             error = SystemExit(caller.f_locals.get("code"))
         caller = caller.f_back
-    _leave(record, error)
-
-
-def _leave(record: Record, error: BaseException | None) -> None:
-    if isinstance(error, SystemExit):
-        record.note(
-            exit_code=error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
-        )
-    elif error is not None:
-        try:
-            words = str(error)
-        except Exception:
-            words = ""
-        record.note(error=layout.clip(type(error).__name__ + (words and f": {words}"), layout.TEXT_BYTES))
-    record.floats[layout.LEFT_AT] = time.monotonic()
+    leave(record, error)
 
 
 def _keep_exit_status(record: Record) -> None:
@@ -71,6 +82,9 @@ def _keep_exit_status(record: Record) -> None:
 
     So the handler must be a C function of an int and a pointer that stores the one at the other. srand48_r is
     that: it writes the seed into 24 bytes of the caller's, and does nothing else.
+
+    Without it, `sys.exit(3)` in a container of its own would read as a clean end. It is safe because it is
+    registered only as the main interpreter exits, runs no Python code, and writes to a mapping that is never closed.
     """
     if record.mapping is None:
         return
@@ -82,5 +96,5 @@ def _keep_exit_status(record: Record) -> None:
         words = ctypes.c_char.from_buffer(record.mapping, 8 * layout.EXIT_STATUS)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(words))  # The mapping must outlive the interpreter.
         on_exit(store, ctypes.byref(words))
-    except Exception:
-        return  # Another C library, or a Python without ctypes.
+    except Exception as error:
+        reraise_if_from_handler(error)  # Another C library, or a Python without ctypes.

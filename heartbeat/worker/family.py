@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import sys
 
 from heartbeat.worker import identity
 from heartbeat.worker.record import folder, layout
+from heartbeat.worker.safety import reraise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,32 +15,46 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_ANCESTORS = 32
-_MOST_CHILDREN = 2048
+_FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/PID/stat.
+# Celery's pool exits with these when it replaces a process that has done its share, and when it shrinks.
+_BILLIARD_EXITS = [155, 15]
 
 
-def introduce(name: str | None, group: str | None, forked: bool) -> dict[str, object]:
-    """The notes that say who this process is. `name` and `group` are those given to `init`."""
+def introduce(
+    name: str | None, group: str | None, forked: bool, pooled: bool = False, number: int | None = None
+) -> dict[str, object]:
+    """The notes that say who this process is. `name` and `group` are those given to `init`.
+
+    `pooled`: it is known to be a pool's process, and `number` is its place there if the pool has one for it.
+    """
     env = os.environ
     place = identity.placement(env)
     rank = place.rank if place else None
     own_name = fit(name or identity.worker_name(env, rank, sys.orig_argv))
+    own_group = fit(group or identity.group_name(env))
     # What a child would inherit, or would get from running the same `init` again.
     origin = [env.get("HEARTBEAT_NAME", "")[: layout.NAME_LENGTH].encode(errors="replace").hex(), rank]
-    notes: dict[str, object] = {"name": own_name, "group": fit(group or identity.group_name(env))}
+    notes: dict[str, object] = {"name": own_name, "group": own_group}
     notes |= {"origin": origin, "child": False, "rank": None, "lockstep": False, "pool_of": 0}
 
-    if parent := _reporting_ancestor():
-        descriptor, theirs = parent
-        if theirs.get("origin") == origin and (not name or own_name == theirs.get("given")):
-            notes |= {"name": _child_name(theirs["name"], _take_number(descriptor)), "child": True}
-            return notes | {"group": fit(group or theirs["group"])}
-        os.close(descriptor)
+    if interpreter := _subinterpreter():
+        # It can be destroyed, or left unused, while the process goes on.
+        called = own_name if name else f"{own_name[:180]}-interpreter-{interpreter}"
+        return notes | {"name": called, "child": True, "interpreter": interpreter}
+    if theirs := _reporting_ancestor():
+        inherited = theirs.get("origin") == origin and (not name or own_name == theirs.get("given"))
+        if inherited or pooled:
+            own_group = fit(group or theirs["group"])
+            child = _as_child(theirs["name"], own_group, number, own_name if name and pooled else None)
+            return notes | child | {"group": own_group, "parent": theirs.get("pid", 0)}
         if theirs.get("origin", origin)[1] == rank:
             place = None  # It has a name of its own, but the rank is its parent's.
-    elif (forked or _started_by_multiprocessing()) and not name:
+    elif pooled or ((forked or _started_by_multiprocessing()) and not name):
         serves = _serves_a_pool() or (place and place.lockstep)
-        if serves and rank == identity.launcher_rank(_variables_at_exec()):
-            return notes | {"name": _child_name(own_name, os.getpid()), "child": True}
+        if pooled or (serves and rank == identity.launcher_rank(_variables_at_exec())):
+            return (
+                notes | _as_child(own_name, own_group, number, name and own_name) | {"parent": os.getppid()}
+            )
         if not place and _started_by_multiprocessing():
             # The parent may report later. It must find its name free, and the agent then sees the kinship.
             notes |= {"name": f"{own_name[:180]}-{os.getpid()}", "pool_of": os.getppid()}
@@ -54,27 +68,64 @@ def introduce(name: str | None, group: str | None, forked: bool) -> dict[str, ob
     return notes
 
 
+def into_pool(notes: dict[str, Any], number: int | None, name: str | None) -> dict[str, object]:
+    """The changes that make a process which has already registered a pool's."""
+    if notes["child"]:
+        stem, dash, _ = notes["name"].rpartition("-child-")
+        wanted = (
+            fit(name) if name else f"{stem}{dash}{number}" if dash and number is not None else notes["name"]
+        )
+        return {} if wanted == notes["name"] else {"name": wanted}
+    parent = notes["name"].removesuffix(f"-{os.getpid()}")
+    child = _as_child(parent, notes["group"], number, name and fit(name))
+    return child | {"parent": os.getppid(), "rank": None, "lockstep": False}
+
+
+def is_copy_of_parent(forked: bool) -> bool:
+    """Whether a server or queue worker has forked this process. `forked`: we saw that happen.
+
+    A pool may fork before the application, and with it this library, is imported. A daemon has forked too, but
+    its parent is then another program. `multiprocessing` starts long-lived workers, and tells of its pools itself.
+    """
+    if _started_by_multiprocessing():
+        return False
+    if sys.platform != "linux":
+        return forked and os.getppid() != 1
+    try:
+        flags = int(_stat(os.getpid())[6])
+        if not (forked or flags & _FORKED_WITHOUT_EXEC):
+            return False
+        # A fork keeps the addresses of the code and the stack. Those of another user's process read as 0.
+        own, parents = (_stat(pid)[23:26] for pid in (os.getpid(), os.getppid()))
+        return own == parents or (parents[2] == b"0" and os.getppid() != 1)
+    except (OSError, ValueError, IndexError) as error:
+        reraise_if_from_handler(error)
+        return False
+
+
 def fit(name: str) -> str:
     return layout.clip(name.strip()[: layout.NAME_LENGTH], 4 * layout.NAME_LENGTH)
 
 
-def _child_name(parent: str, number: int) -> str:
-    return f"{parent[:180]}-child-{number}"
+def _as_child(parent: str, group: str, number: int | None, name: str | None) -> dict[str, object]:
+    if not name:
+        name = f"{parent[:180]}-child-{folder.take_number(f'{group} {parent}') if number is None else number}"
+    return {"name": name, "child": True, "normal_exits": _BILLIARD_EXITS if "billiard" in sys.modules else []}
 
 
-def _take_number(descriptor: int) -> int:
-    """The lowest that no living sibling has, so that a loader's names do not pile up epoch by epoch."""
-    for number in range(1, _MOST_CHILDREN):
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
-        except OSError:
-            continue
-        return number  # The descriptor stays open, and the number taken, for life.
-    return os.getpid()
+def _subinterpreter() -> int:
+    """Its id; 0 in the main interpreter."""
+    try:
+        module = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
+        current = module.get_current()
+        return int(current[0] if isinstance(current, tuple) else current)
+    except Exception as error:
+        reraise_if_from_handler(error)
+        return 0
 
 
-def _reporting_ancestor() -> tuple[int, dict[str, Any]] | None:
-    """An open descriptor of the record of the nearest one, and its notes."""
+def _reporting_ancestor() -> dict[str, Any] | None:
+    """The notes of the nearest one."""
     try:
         import json
 
@@ -83,11 +134,15 @@ def _reporting_ancestor() -> tuple[int, dict[str, Any]] | None:
         for pid in _ancestors():
             for name in (name for name in names if name.startswith(f"{pid}-")):
                 descriptor = folder.open_record(os.path.join(where, name))
-                if folder.writer_of(descriptor) == pid and (notes := layout.read_notes(descriptor)):
-                    return descriptor, json.loads(notes)
-                os.close(descriptor)
-    except (OSError, ImportError, ValueError):
-        pass
+                try:
+                    if folder.writer_of(descriptor) == pid and (notes := layout.read_notes(descriptor)):
+                        found: dict[str, Any] = json.loads(notes)
+                        if not found.get("interpreter"):
+                            return found
+                finally:
+                    os.close(descriptor)
+    except (OSError, ImportError, ValueError) as error:
+        reraise_if_from_handler(error)
     return None
 
 
@@ -97,8 +152,13 @@ def _ancestors() -> Iterator[int]:
         if pid <= 0:
             return
         yield pid
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            pid = int(file.read().rpartition(b")")[2].split()[1])
+        pid = int(_stat(pid)[1])
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the command's name."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
 
 
 def _started_by_multiprocessing() -> bool:
@@ -119,6 +179,7 @@ def _variables_at_exec() -> dict[str, str]:
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
-    except OSError:
+    except OSError as error:
+        reraise_if_from_handler(error)
         return {}
     return {key: value for key, _, value in (entry.partition("=") for entry in entries)}

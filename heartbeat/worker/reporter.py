@@ -12,31 +12,24 @@ from contextvars import ContextVar
 from time import monotonic
 
 from heartbeat.worker import ending, family
+from heartbeat.worker.numbers import Numbers
+from heartbeat.worker.open_phase import OpenPhase, still_open
+from heartbeat.worker.outcomes import OutcomeCounter
 from heartbeat.worker.record import folder, layout
 from heartbeat.worker.record.layout import BEATS, PROGRESS_AT, SLOTS, STEP, TOTALS
-from heartbeat.worker.record.writer import Record, complain
+from heartbeat.worker.record.writer import Record
+from heartbeat.worker.safety import complain, reraise_if_from_handler
+from heartbeat.worker.threads import ThisThread, ThreadWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
+
+__all__ = ["Fewest", "OpenPhase", "Reporter", "active", "callbacks", "current", "is_fork"]
 
 _RECENT_STEPS = 8
 _NONE_YET = 2**62
-
-
-class OpenPhase:
-    """An open phase. The agent sees it while no phase is open inside it."""
-
-    def __init__(
-        self, reporter: Reporter, parent: OpenPhase | None, phase: int, timeout: float | None
-    ) -> None:
-        self.reporter, self.parent, self.phase, self.timeout = reporter, parent, phase, timeout
-        self.entered_at = monotonic()
-        self.open = True
-        self.children = self.advances = 0
-        self.slot = 0  # The index of its first word; 0 if there was no room.
-        self.word = self.thread = 0
-        self.task_id = b""  # As a cell of the record.
 
 
 class Fewest:
@@ -63,54 +56,104 @@ class Reporter:
     def __init__(self, identity: dict[str, object]) -> None:
         self.record = Record()
         self.record.note(**identity, phases=["idle", "other"], numbers=[])
+        self.numbers = Numbers(self.record)
+        self.outcomes = OutcomeCounter(self.record)
+        self.thread = ThisThread()
+        self.threads = ThreadWatch(self.record, self.thread)
         self.attached = False  # A model counts the steps, and nothing else does.
         self.tracking = False
+        self.explicit = False  # The job reports by calls of its own.
+        self.guessed_rest = False  # It is taken to be idle outside phases, because a framework opens them.
+        self.lent = False  # The next forked child is to go on with this reporter.
+        self.phases = {"other": layout.OTHER}
         # These are the reporter's own, so that a forked child, which makes a new one, begins with none open.
         self.innermost: ContextVar[OpenPhase | None] = ContextVar("heartbeat phase", default=None)
         self.last_counted: ContextVar[int] = ContextVar("heartbeat step", default=0)
         self._step: int | None = None
+        self._framework_counts = False
         self._beats = 0
         self._marks = 0
         self._marks_at_step = self._marks_two_steps_ago = -1
         self._marks_per_step = Fewest()
         self._stepping_thread = 0
-        self._backlog = 0
-        self._phases = {"other": layout.OTHER}
-        self._completed = [0] * layout.MOST_PHASES
-        self._numbers: dict[str, int] = {}
+        self._patient: set[int] = set()
         self._free_slots = list(reversed(range(SLOTS, layout.WORDS, layout.SLOT_WORDS)))
+        self._next_free_slot = iter(self._free_slots.pop, None)
         self._slots_used = 0
 
     @property
     def step(self) -> int:
-        return self._beats if self._step is None else self._step
+        shown = self.record.ints[STEP]
+        return self._beats if shown == layout.NO_STEP else shown
+
+    @property
+    def counts_calls(self) -> bool:
+        """Whether `beat` and `track` count the steps."""
+        return not self.attached and not self._framework_counts
 
     def beat(self, step: Any, numbers: dict[str, Any] | None) -> None:
         record = self.record
         if step is None:
             counts = self._step is None
         else:
-            try:
-                record.ints[STEP] = step
-            except Exception:
+            if step.__class__ is not int or not -0x7FFFFFFFFFFFFFFF <= step <= 0x7FFFFFFFFFFFFFFF:
                 step = self._convert_step(step)
-            if step.__class__ is not int and step is not None:
-                step = record.ints[STEP]
-            counts = step != self._step
-            self._step = step
+            if counts := step != self._step:
+                record.ints[STEP] = self._step = step
         record.floats[PROGRESS_AT] = now = monotonic()
-        if counts and not self.attached:
+        if counts and not self.attached and not self._framework_counts:
             if self._marks or self.tracking:
                 self.count_step()
             else:
                 record.ints[BEATS] = self._beats = self._beats + 1
-        if self._slots_used and (frame := self.open_frame()) and frame.slot:
-            record.floats[frame.slot + 1] = now
-            record.ints[frame.slot + 2] = frame.advances = frame.advances + 1
+        if self._slots_used:
+            if (frame := still_open(self.innermost.get())) is None:
+                if self.guessed_rest:
+                    self.runs_own_loop()
+            elif frame.slot:
+                record.floats[frame.slot + 1] = now
+                record.ints[frame.slot + 2] = frame.advances = frame.advances + 1
         if numbers:
-            self._set_numbers(numbers)
+            self.numbers.set(numbers, self._beats if self._step is None else self._step)
+        if not self.thread.loops:
+            self.explicit = True
+            self.threads.begins_to_loop()
         if now > record.retry_at:
-            record.publish()
+            self.upkeep()
+
+    def framework_step(self, number: int | None) -> bool:
+        if self.attached:
+            return False
+        # The job's own beat may have counted this first step already.
+        counted, self._framework_counts = bool(self._beats) and not self._framework_counts, True
+        if number is not None and self._step is None:
+            self.record.ints[STEP] = number
+        self.renew_phase()
+        if frame := self.open_frame():
+            frame.advances += 1
+        if not counted:
+            self.count_step()
+        self.runs_own_loop()
+        if monotonic() > self.record.retry_at:
+            self.upkeep()
+        return True
+
+    def guess_rest(self) -> None:
+        """A framework has handed it a task. Unless it takes steps of its own, it waits for work between those."""
+        notes = self.record.notes
+        if not (self._beats or self.attached or self.tracking or notes["lockstep"] or "rests" in notes):
+            self.guessed_rest = True
+            self.record.note(rests=True)
+
+    def runs_own_loop(self) -> None:
+        if self.guessed_rest:
+            self.guessed_rest = False
+            self.record.note(rests=False)
+
+    def upkeep(self) -> None:
+        """What any call does once `record.retry_at` has passed."""
+        self.record.publish()
+        self.threads.install()
 
     def count_step(self) -> None:
         record, marks = self.record, self._marks
@@ -126,11 +169,19 @@ class Reporter:
 
     def open_frame(self) -> OpenPhase | None:
         """The innermost phase of this thread or task. A task can outlive the phase in which it was made."""
-        return _still_open(self.innermost.get())
+        return still_open(self.innermost.get())
 
-    def enter(self, name: str | None, timeout: float | None = None, task_id: str = "") -> OpenPhase:
+    def enter(
+        self,
+        name: str | None,
+        timeout: float | None = None,
+        task_id: str = "",
+        frame: OpenPhase | None = None,
+    ) -> OpenPhase:
         """Open a phase in this thread or task; with no name, an idle one. Phases inside it keep its id."""
-        frame = self.open(name, timeout, self.open_frame(), _thread.get_native_id(), task_id)
+        if not (thread := self.thread.id):
+            thread = self.thread.id = _thread.get_native_id()
+        frame = self.open(name, timeout, self.innermost.get(), thread, task_id, frame)
         self.innermost.set(frame)
         return frame
 
@@ -141,65 +192,125 @@ class Reporter:
         parent: OpenPhase | None,
         thread: int,
         task_id: str = "",
+        frame: OpenPhase | None = None,
     ) -> OpenPhase:
-        phase = layout.IDLE if name is None else self._phases.get(name) or self._learn_phase(name)
-        parent = _still_open(parent)
-        if timeout is None and parent and name is not None:
-            timeout = parent.timeout
-        frame = OpenPhase(self, parent, phase, timeout)
-        frame.thread, frame.word = thread, layout.pack_slot(phase, thread, timeout)
-        frame.slot = self._take_slot()
-        record, now = self.record, frame.entered_at
+        """Wherever an exception interrupts this or `leave`, one more `leave` puts everything right."""
+        frame, record = frame or OpenPhase(self), self.record
+        phase = frame.phase = layout.IDLE if name is None else self.phases.get(name) or self.learn_phase(name)
+        if parent is not None and (parent := still_open(parent)):
+            frame.task_id, frame.depth = parent.task_id, parent.depth + parent.counted
+            if timeout is None and name is not None:
+                timeout = parent.timeout
+        frame.timeout, frame.thread, frame.beats_before = timeout, thread, self._beats
+        frame.word = layout.pack_slot(phase, thread, timeout)
+        self._take_slot(frame)
         if task_id:
             frame.task_id = layout.seal(layout.clip(task_id, layout.LABEL_BYTES).encode())
-        elif parent:
-            frame.task_id = parent.task_id
         if frame.task_id and (start := layout.task_id_offset(frame.slot)):
             record.put(start, frame.task_id)
             frame.word |= layout.HAS_TASK_ID
+        frame.entered_at = now = monotonic()
         self._show(frame, now)
         if parent:
+            frame.parent, frame.open, parent.failed_inside = parent, True, False
             parent.children += 1
             if parent.slot:
                 record.ints[parent.slot] = 0
+        frame.open = True
         # The first phase, such as loading a model, is still part of starting.
         if record.floats[PROGRESS_AT] or name is None:
             record.floats[PROGRESS_AT] = now
         self._mark(thread)
         if now > record.retry_at:
-            record.publish()
+            self.upkeep()
         return frame
 
-    def leave(self, frame: OpenPhase) -> None:
-        if not frame.open:
+    def leave(self, frame: OpenPhase, error: BaseException | str | None = None) -> None:
+        record, now, parent, was_open = self.record, monotonic(), frame.parent, frame.open
+        if was_open:
+            if parent:
+                frame.open = False
+                parent.children -= 1
+                parent.advances += 1
+            frame.open = False
+            record.floats[TOTALS + 2 * frame.phase + 1] += now - frame.entered_at
+            record.ints[TOTALS + 2 * frame.phase] += 1
+            if record.floats[PROGRESS_AT] or frame.phase not in self._patient:
+                record.floats[PROGRESS_AT] = now
+            else:
+                record.note(starting_since=now)
+        elif not frame.slot and frame.guard is None:
             return
-        frame.open = False
-        record, now = self.record, monotonic()
-        record.floats[PROGRESS_AT] = now
-        if parent := frame.parent:
-            parent.children -= 1
-            parent.advances += 1
+        if parent:
             self._show(parent, now)
         if slot := frame.slot:
             record.ints[slot] = frame.slot = 0
             self._free_slots.append(slot)
-        frame.parent = _still_open(parent)
+        frame.guard = None
+        if parent:
+            frame.parent = still_open(parent)
         if self.innermost.get() is frame:
             self.innermost.set(frame.parent)
-        self._completed[frame.phase] += 1
-        record.floats[TOTALS + 2 * frame.phase + 1] += now - frame.entered_at
-        record.ints[TOTALS + 2 * frame.phase] = self._completed[frame.phase]
-        self._mark(frame.thread)
+        if was_open:
+            self._mark(frame.thread)
+            if frame.counted:
+                self.outcomes.count(frame, error, now)
 
     def renew_phase(self) -> None:
+        self.renew(self.open_frame())
+
+    def renew(self, frame: OpenPhase | None) -> None:
         self.record.floats[PROGRESS_AT] = now = monotonic()
-        if frame := self.open_frame():
+        if frame:
             self._show(frame, now)
 
+    def rename(self, frame: OpenPhase, name: str) -> None:
+        frame.phase = self.phases.get(name) or self.learn_phase(name)
+        frame.word = (
+            layout.pack_slot(frame.phase, frame.thread, frame.timeout) | frame.word & layout.HAS_TASK_ID
+        )
+        if frame.slot and not frame.children:
+            self.record.ints[frame.slot] = frame.word
+
     def set_backlog(self, size: int) -> None:
-        if size and not self._backlog:
+        if size and not self.record.ints[layout.BACKLOG]:
             self.record.floats[layout.BACKLOG_SINCE] = monotonic()
-        self.record.ints[layout.BACKLOG] = self._backlog = size
+        self.record.ints[layout.BACKLOG] = size
+
+    def learn_phase(self, name: str) -> int:
+        name = layout.clip(name, layout.LABEL_BYTES)
+        with self.record.lock:
+            names = self.record.notes["phases"]
+            if name not in self.phases:
+                if len(names) >= layout.MOST_PHASES:
+                    complain(
+                        f"more than {layout.MOST_PHASES - 2} names of phases; later ones show as 'other'"
+                    )
+                    return layout.OTHER
+                self.record.note(phases=[*names, name])
+                self.phases[name] = len(names)
+            return self.phases[name]
+
+    def make_patient(self, name: str) -> None:
+        if (phase := self.phases.get(name) or self.learn_phase(name)) not in self._patient:
+            self._patient.add(phase)
+            self.record.note(patient=sorted(self._patient))
+
+    def reclaim(self) -> None:
+        """Catch up with what a forked child has written into the record, and close what it left open."""
+        record, ints = self.record, self.record.ints
+        self.lent = False
+        record.reload()
+        self.phases = {name: place for place, name in enumerate(record.notes["phases"]) if place}
+        self.numbers = Numbers(record)
+        self._beats, self._marks, self._slots_used = ints[BEATS], ints[layout.MARKS], ints[layout.SLOTS_USED]
+        end = SLOTS + layout.SLOT_WORDS * self._slots_used
+        for slot in self._free_slots:
+            if slot < end:
+                ints[slot] = 0
+        self.renew(self.open_frame())
+        if monotonic() > record.retry_at:
+            self.upkeep()
 
     def _show(self, frame: OpenPhase, now: float) -> None:
         if frame.slot and not frame.children:
@@ -214,97 +325,64 @@ class Reporter:
         if self._stepping_thread in (0, thread):
             self.record.ints[layout.MARKS] = self._marks = self._marks + 1
 
-    def _take_slot(self) -> int:
+    def _take_slot(self, frame: OpenPhase) -> None:
         try:
-            slot = self._free_slots.pop()
-        except IndexError:
+            # After a call of `pop` a signal handler could raise, and the slot would be lost before it is stored.
+            for frame.slot in self._next_free_slot:
+                break
+        except IndexError as error:
+            reraise_if_from_handler(error)
             complain(f"more than {layout.MOST_SLOTS} phases are open at once; the later ones are not watched")
-            return 0
-        if (used := (slot - SLOTS) // layout.SLOT_WORDS + 1) > self._slots_used:
+        if (used := (frame.slot - SLOTS) // layout.SLOT_WORDS + 1) > self._slots_used:
             self.record.ints[layout.SLOTS_USED] = self._slots_used = used
-        return slot
-
-    def _learn_phase(self, name: str) -> int:
-        name = layout.clip(name, layout.LABEL_BYTES)
-        with self.record.lock:
-            names = self.record.notes["phases"]
-            if name not in self._phases:
-                if len(names) >= layout.MOST_PHASES:
-                    complain(
-                        f"more than {layout.MOST_PHASES - 2} names of phases; later ones show as 'other'"
-                    )
-                    return layout.OTHER
-                self.record.note(phases=[*names, name])
-                self._phases[name] = len(names)
-            return self._phases[name]
 
     def _convert_step(self, step: Any) -> int | None:
         try:
-            self.record.ints[STEP] = whole = int(step)
-        except Exception:
-            complain(f"beat() ignores a step of type {type(step).__name__} that is no 64-bit whole number")
-            return self._step
-        return whole
-
-    def _set_numbers(self, numbers: dict[str, Any]) -> None:
-        record = self.record
-        for name, value in numbers.items():
-            if value is None:
-                continue
-            try:
-                # float() of a tensor that needs a gradient warns; item() does not.
-                number = float(value.item() if hasattr(value, "item") else value)
-            except Exception:
-                complain(f"beat() ignores {layout.clip(name, layout.LABEL_BYTES)}, which is not one number")
-                continue
-            if word := self._numbers.get(name):
-                record.floats[word] = number
-            else:
-                self._learn_number(name, number)
-            if number - number != 0 and "nonfinite" not in record.notes:
-                record.note(nonfinite=[layout.clip(name, layout.LABEL_BYTES), self.step, repr(number)])
-
-    def _learn_number(self, name: str, number: float) -> None:
-        with self.record.lock:
-            names = self.record.notes["numbers"]
-            if name in self._numbers:
-                return
-            if len(names) >= layout.MOST_NUMBERS:
-                complain(f"more than {layout.MOST_NUMBERS} named numbers; the later ones are not shown")
-                return
-            self._numbers[name] = word = layout.NUMBERS + len(names)
-            self.record.floats[word] = number
-            self.record.note(numbers=[*names, layout.clip(name, layout.LABEL_BYTES)])
-
-
-def _still_open(frame: OpenPhase | None) -> OpenPhase | None:
-    while frame is not None and not frame.open:
-        frame = frame.parent
-    return frame
+            if abs(whole := int(step)) < 2**63:
+                return whole
+        except Exception as error:
+            reraise_if_from_handler(error)
+        complain(f"beat() ignores a step of type {type(step).__name__} that is no 64-bit whole number")
+        return self._step
 
 
 active: Reporter | None = None
+callbacks: list[Callable[[], None]] = []  # Each is called when a process has registered.
 _registering = _thread.RLock()
 _forked = False
 
 
-def current(name: str | None = None, group: str | None = None) -> Reporter:
-    """This process's reporter. The first call registers it."""
+def current(
+    name: str | None = None, group: str | None = None, *, pooled: bool = False, number: int | None = None
+) -> Reporter:
+    """This process's reporter. The first call registers it, if `pooled` as a pool's process of that number."""
     global active
     if active is None:
         with _registering:
             if active is None:
                 folder.sweep()
-                active = Reporter(family.introduce(name, group, _forked))
-                ending.arrange(active.record)
-                active.record.publish()
+                new = Reporter(family.introduce(name, group, _forked, pooled, number))
+                ending.arrange(new.record)
+                active = new
+                new.upkeep()
+                for callback in callbacks:
+                    callback()
     return active
+
+
+def is_fork() -> bool:
+    """Whether this process is a copy of its parent, and has run no program of its own."""
+    return family.is_copy_of_parent(_forked)
 
 
 def _after_fork() -> None:
     global active, _registering, _forked
-    inherited, active, _registering, _forked = active, None, _thread.RLock(), True
-    if inherited is not None:
+    _registering, _forked = _thread.RLock(), True
+    if active is not None and active.lent:
+        active.lent, active.thread.id = False, 0
+        active.record.lock, active.record.retry_at = _thread.RLock(), float("inf")
+    elif active is not None:
+        inherited, active = active, None
         inherited.record.disown()
 
 

@@ -41,7 +41,7 @@ class _TrackedLoop:
     def __iter__(self) -> Iterator[Any]:
         iterator = None
         while True:
-            with Phase("data", None):
+            with Phase("data", None, counted=False):
                 if iterator is None:
                     iterator = iter(self._items)
                 try:
@@ -56,7 +56,7 @@ class _TrackedLoop:
     async def __aiter__(self) -> AsyncIterator[Any]:
         iterator = aiter(self._items)
         while True:
-            with Phase("data", None):
+            with Phase("data", None, counted=False):
                 try:
                     item = await anext(iterator)
                 except StopAsyncIteration:
@@ -87,12 +87,14 @@ class _SizedLoop(_TrackedLoop):
 
 def _before_body() -> int:
     active = reporter.current()
-    active.tracking = True
+    active.tracking = active.explicit = True
+    if active.guessed_rest and active.open_frame() is None:
+        active.runs_own_loop()
     return active.last_counted.get()
 
 
 def _after_body(counted: int) -> None:
     """An item is a step, unless the body has counted one itself: by a beat, or by a loop of its own."""
     active = reporter.current()
-    if not active.attached and active.last_counted.get() == counted:
+    if active.counts_calls and active.last_counted.get() == counted:
         active.count_step()

@@ -47,7 +47,11 @@ def test_a_worker_that_hangs_on_its_way_out_tells_why_it_left(stage):
     )
     worker.run("heartbeat.beat(); raise MemoryError")
     (seen,) = stage.source.poll(time.monotonic() + 10)
-    assert (seen.stopping, seen.failure, seen.ending) == (True, "MemoryError", None)
+    assert (seen.stopping, seen.failure, seen.ending) == (
+        True,
+        "its main thread died of MemoryError at <string>:1",
+        None,
+    )
 
 
 def test_a_status_that_the_sidecar_reaped_is_taken(stage):

@@ -157,7 +157,10 @@ def test_a_full_disk_kills_nobody(stage):
     mount = ["sh", "-c", 'mount -t tmpfs -o size=8k none "$HEARTBEAT_DIR" && exec "$@"', "sh"]
     worker = stage.puppet(EVERY_CALL, before=[*stage.unshare("--mount"), *mount])
     assert "No space left on device" in worker.output
-    assert worker.run("print(os.listdir(os.environ['HEARTBEAT_DIR']))") == "[]"
+    assert (
+        worker.run("print([name.split('.')[1] for name in os.listdir(os.environ['HEARTBEAT_DIR'])])")
+        == "['unable']"
+    )
 
 
 def test_reporting_begins_once_there_are_descriptors_again(stage):
@@ -168,6 +171,7 @@ def test_reporting_begins_once_there_are_descriptors_again(stage):
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     """)
     assert "Too many open files" in worker.run(EVERY_CALL)
+    assert stage.one().blind.endswith("Too many open files") and stage.one().name.startswith("puppet-")
     worker.run("heartbeat.phase('open').__enter__(); resource.setrlimit(resource.RLIMIT_NOFILE, limits)")
-    until(lambda: worker.run("heartbeat.beat()") or stage.all())
+    until(lambda: worker.run("heartbeat.beat()") or not stage.one().blind)
     assert (stage.one().failure, stage.one().step, stage.phases()) == ("why", 1, ["open"])

@@ -8,12 +8,15 @@ import stat
 import struct
 import sys
 import time
+from binascii import crc32
 
 from heartbeat.worker.record import layout
+from heartbeat.worker.safety import reraise_if_from_handler
 
 KEPT_SECONDS = 3600.0  # How long a dead worker's record waits for an agent.
 _KEPT_DEAD = 128
 _SWEPT_AT_ONCE = 512
+_MOST_IN_POOL = 2048
 
 # struct flock
 _LINUX = sys.platform == "linux"
@@ -36,7 +39,7 @@ def prepare() -> str:
             raise PermissionError(f"{runtime} is not a folder of this user's")
         folder = os.path.join(runtime, "workers")
     os.makedirs(folder, 0o700, exist_ok=True)
-    return folder
+    return os.path.abspath(folder)
 
 
 def open_record(path: str) -> int:
@@ -44,7 +47,8 @@ def open_record(path: str) -> int:
     flags = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     try:
         return os.open(path, os.O_RDWR | flags)
-    except OSError:
+    except OSError as error:
+        reraise_if_from_handler(error)
         return os.open(path, os.O_RDONLY | flags)
 
 
@@ -68,29 +72,87 @@ def quiet_for(descriptor: int) -> float:
 
 
 def sweep() -> None:
-    """Remove what no agent has come for. A process calls this before it takes any lock of its own."""
+    """Remove what no agent has come for."""
     try:
         folder = prepare()
-        names = [name for name in os.listdir(folder) if name.removesuffix(".new").endswith(layout.SUFFIX)]
-    except OSError:
+        names = os.listdir(folder)
+    except OSError as error:
+        reraise_if_from_handler(error)
         return
-    dead = []
-    for name in names[:_SWEPT_AT_ONCE]:
-        path = os.path.join(folder, name)
-        try:
-            descriptor = open_record(path)
-            try:
-                ours = os.pread(descriptor, 8, 0) in (b"", layout.MAGIC_VALUE.to_bytes(8, sys.byteorder))
-                if ours and writer_of(descriptor) is None:
-                    dead.append((quiet_for(descriptor), path))
-            finally:
-                os.close(descriptor)
-        except OSError:
-            continue
+    # Another interpreter in this process may have a record, whose lock would go with our descriptor of it.
+    paths = [os.path.join(folder, name) for name in names if not name.startswith(f"{os.getpid()}-")]
+    paths = [path for path in paths if path.removesuffix(".new").endswith((layout.SUFFIX, layout.UNABLE))]
+    dead = [(age, path) for path in paths[:_SWEPT_AT_ONCE] if (age := _dead_for(path)) is not None]
     for place, (age, path) in enumerate(sorted(dead)):
         # A running agent needs a moment to see even a surplus one.
         if age > (KEPT_SECONDS if place < _KEPT_DEAD else 5.0):
-            try:
-                os.unlink(path)
-            except OSError:
-                continue
+            remove(path)
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError as error:
+        reraise_if_from_handler(error)
+
+
+def take_number(pool: str) -> int:
+    """The lowest that no living process of this pool has, so that names do not pile up as they are replaced.
+
+    A number is a locked byte of one empty file, in which each pool has a range by the checksum of its name.
+    """
+    start = crc32(pool.encode()) * _MOST_IN_POOL
+    try:
+        where = prepare()
+        with LowDescriptorsHeld():
+            descriptor = os.open(
+                os.path.join(where, ".numbers"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600
+            )
+    except OSError as error:
+        reraise_if_from_handler(error)
+        return os.getpid()
+    for number in range(1, _MOST_IN_POOL):
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + number)
+        except OSError as error:
+            reraise_if_from_handler(error)
+        else:
+            return number  # The descriptor stays open, and the number taken, for life.
+    os.close(descriptor)
+    return os.getpid()
+
+
+class LowDescriptorsHeld:
+    """Keeps what is opened meanwhile off descriptors 0 to 2, if those are closed. The job may yet write there."""
+
+    def __enter__(self) -> None:
+        self._held = [os.open(os.devnull, os.O_RDONLY) for low in range(3) if _is_closed(low)]
+
+    def __exit__(self, *error: object) -> None:
+        for descriptor in self._held:
+            os.close(descriptor)
+
+
+def _is_closed(descriptor: int) -> bool:
+    try:
+        os.fstat(descriptor)
+    except OSError as error:
+        reraise_if_from_handler(error)
+        return True
+    return False
+
+
+def _dead_for(path: str) -> float | None:
+    """None if its writer lives, or it is none of ours."""
+    try:
+        if path.endswith(layout.UNABLE):
+            return time.time() - os.lstat(path).st_mtime
+        descriptor = open_record(path)
+        try:
+            ours = os.pread(descriptor, 8, 0) in (b"", layout.MAGIC_VALUE.to_bytes(8, sys.byteorder))
+            return quiet_for(descriptor) if ours and writer_of(descriptor) is None else None
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        reraise_if_from_handler(error)
+        return None

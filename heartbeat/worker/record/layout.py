@@ -11,6 +11,7 @@ Version 1 is 128 KiB in the host's byte order. Times are on the writer's monoton
     byte  73728..     two cells for the section, whose bytes an adapter chooses
     byte 106496..     a cell for each attribute: its name, a zero byte, its value
     byte 110592..     a cell for each of the first slots: the id of the task in that open phase
+    byte 129024..     a cell for the error with which work last failed
 
 A cell is a length (4 bytes), a CRC-32 (4 bytes) and that many bytes. The first release's records end at byte
 73728, and its agents read no further.
@@ -24,8 +25,11 @@ in the same way as the notes. An attribute or an id is overwritten in place, whi
 each task; a reader that meets the writer there finds the checksum wrong, and keeps what it read before.
 
 The writer holds a POSIX lock on byte 0 for life. Such a lock is not inherited by a child, goes with its
-process, and shows across pid namespaces. The reporting children of a worker number themselves by locking its
-later bytes.
+process, and shows across pid namespaces.
+
+If the file is removed, the writer moves to a copy, `PID-RANDOM.2.hb` and so on: the part before the first dot
+names the incarnation. If no file can be made, it leaves a symbolic link `PID-RANDOM.unable`, which takes neither
+a descriptor nor a block. The link's target is the cause, and if there is room a tab, its group, a tab and its name.
 
 A later release may use spare words and add keys to the notes under the same version.
 """
@@ -37,7 +41,10 @@ import struct
 import sys
 from binascii import crc32
 
+from heartbeat.worker.safety import reraise_if_from_handler
+
 SUFFIX = ".hb"
+UNABLE = ".unable"
 SIZE = 131072
 MAGIC_VALUE = int.from_bytes(b"HEARTBT\n", sys.byteorder)
 VERSION_VALUE = 1
@@ -65,6 +72,12 @@ LEFT_AT = 19  # float; when the interpreter began to exit, else 0
 EXIT_STATUS = 20  # Three words, which the C library fills: see ending.py.
 SECTION_GENERATION = 23  # Its lowest bit is the cell; 0 while there is no section.
 ATTRIBUTE_WRITES = 24  # Grows after each change of an attribute.
+WORK_COMPLETED = 25  # See outcomes.py.
+WORK_FAILED = 26
+FAILURES_IN_A_ROW = 27
+FIRST_FAILURE_AT = 28  # float; of those
+LAST_FAILURE_AT = 29  # float
+MOVED = 30  # 1 once the writer has left this file for a copy.
 
 NUMBERS, MOST_NUMBERS = 32, 32
 TOTALS, MOST_PHASES = 64, 64
@@ -77,13 +90,15 @@ NOTES, NOTES_CELL = 8 * WORDS, 23808
 SECTION, SECTION_CELL = 73728, 16384
 ATTRIBUTES, ATTRIBUTE_CELL, MOST_ATTRIBUTES = 106496, 256, 16
 TASK_IDS, TASK_ID_CELL, MOST_TASK_IDS = 110592, 72, 256
+LAST_FAILURE, LAST_FAILURE_CELL = 129024, 1024
 
 NO_STEP = -(2**63)
 IDLE, OTHER = 0, 1  # The first two of the notes' `phases`.
 
-# In bytes of UTF-8. At these lengths the notes fit their cell even if JSON must escape every character.
+# In bytes of UTF-8.
 LABEL_BYTES = 64
 TEXT_BYTES = 1000
+PLACE_BYTES = 120
 NAME_LENGTH = 200  # In characters.
 
 _pack_head = struct.Struct("=II").pack
@@ -151,8 +166,8 @@ def clock_id() -> str:
         try:
             with open(path) as file:
                 identity += " ".join(file.readline().split()) + ";"
-        except OSError:
-            continue
+        except OSError as error:
+            reraise_if_from_handler(error)
     return identity
 
 

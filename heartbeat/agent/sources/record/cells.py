@@ -1,4 +1,4 @@
-"""The parts of a record that lie behind its notes: the attributes, the ids of tasks, and the section."""
+"""The parts of a record that lie behind its notes: the attributes, the ids of tasks, the last error, the section."""
 
 import os
 
@@ -13,6 +13,7 @@ class RecordCells:
         self.attributes: dict[str, str] = {}
         self.section = b""  # Whole, but whatever the worker chose to write: check it before use.
         self._descriptor = descriptor
+        self._last_failure = ""
         self._attribute_writes = self._section_generation = 0
         self._pairs: dict[int, tuple[str, str]] = {}  # By the place of the cell.
 
@@ -27,6 +28,13 @@ class RecordCells:
     def task_id(self, slot: int) -> str:
         start = layout.task_id_offset(slot)
         return _text((start and layout.unseal(os.pread(self._descriptor, layout.TASK_ID_CELL, start))) or b"")
+
+    def last_failure(self) -> str:
+        if content := layout.unseal(
+            os.pread(self._descriptor, layout.LAST_FAILURE_CELL, layout.LAST_FAILURE)
+        ):
+            self._last_failure = printable(content.decode(errors="replace"), layout.TEXT_BYTES)
+        return self._last_failure
 
     def _read_attributes(self) -> None:
         size = layout.ATTRIBUTE_CELL

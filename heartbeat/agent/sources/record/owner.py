@@ -18,8 +18,13 @@ from heartbeat.worker.record import folder
 # How long a death waits for its exit status. The lock goes a moment before the process does, and `run` tells
 # what it has reaped from another thread.
 STATUS_WAIT = 0.05
+PARENT_WAIT = 0.3  # For a child, whose parent may pass its status on.
 _EXIT_WAIT = 5.0
 _SLOW_EXIT = 5.0
+
+
+def incarnation_of(file_name: str) -> str:
+    return file_name.partition(".")[0] or file_name
 
 
 class RecordOwner:
@@ -27,7 +32,7 @@ class RecordOwner:
 
     def __init__(self, path: Path, descriptor: int, own_clock: str) -> None:
         self.path, self.descriptor = path, descriptor
-        self.file = RecordFile(descriptor, path.stem, own_clock)
+        self.file = RecordFile(descriptor, incarnation_of(path.name), own_clock)
         self.pid = folder.writer_of(descriptor) or 0
         self.pidfd = process_state.open_pidfd(self.pid) if self.pid else None
         if self.pid and folder.writer_of(descriptor) != self.pid:
@@ -37,16 +42,20 @@ class RecordOwner:
         self._damage = ""
         self._lock_tells = True
         self._seen_alive = False
+        self._moved_at: float | None = None
 
     def observe(self, now: float, reaped: Mapping[int, int]) -> Observation:
         last = self._last
         if last is not None and last.ending:
             return last
         # Life first and the record second, so that a dead worker's last words are read.
-        if self.gone_at is None and not self._lives():
+        lives = self.gone_at is None and self._lives()
+        seen = self._read(now)
+        if self.gone_at is None and self.file.moved and (lives or self._may_live_elsewhere(now)):
+            seen = replace(seen, blind="its record was removed, and its new one has not been found")
+        elif self.gone_at is None and not lives:
             self.gone_at = now
         self._seen_alive |= self.gone_at is None
-        seen = self._read(now)
         if self.gone_at is not None:
             seen = replace(seen, stopped=False, ending=self._ending(seen, self.gone_at, now, reaped))
         elif self.pid:
@@ -54,11 +63,20 @@ class RecordOwner:
             if (stopped := not moved and is_stopped(self.pid)) != seen.stopped:
                 seen = replace(seen, stopped=stopped)
         if self.gone_at is None and self.file.notes and now - (self.file.left_at or now) > _SLOW_EXIT:
-            # Exit handlers may upload logs for minutes, which is no stall. After an error it has failed,
-            # though.
-            seen = replace(seen, stopping=True, failure=self.file.notes.error or seen.failure)
+            # Exit handlers may upload logs for minutes, which is no stall. But if an exception has ended the
+            # main thread, it has failed, however long they or other threads keep the process alive.
+            error, place = self.file.notes.error, self.file.notes.error_at
+            failure = error and f"its main thread died of {error}" + (place and f" at {place}")
+            seen = replace(seen, stopping=True, failure=failure or seen.failure)
         self._last = seen
         return seen
+
+    def follow(self, path: Path, descriptor: int) -> None:
+        """The record was removed, and this is the copy in which its writer goes on."""
+        os.close(self.descriptor)
+        self.path, self.descriptor = path, descriptor
+        self.file.follow(descriptor)
+        self._lock_tells, self._moved_at = True, None
 
     def close(self) -> None:
         self._drop_pid()
@@ -77,9 +95,9 @@ class RecordOwner:
             seen, self._damage = self.file.observe(now, self.pid), ""
         except (Damaged, OSError) as error:
             self._damage = printable(f"its record {self.path} is damaged: {error}", REASON_LENGTH)
-            name = printable(self.path.stem, NAME_LENGTH)
+            name = printable(incarnation_of(self.path.name), NAME_LENGTH)
             known = self._last or Observation(incarnation=name, name=name, started_at=now, pid=self.pid)
-            return replace(known, failure=self._damage, activities=())
+            return replace(known, failure=self._damage, blind=self._damage, activities=())
         return seen
 
     def _lives(self) -> bool:
@@ -91,6 +109,12 @@ class RecordOwner:
         if self._lock_tells and self.path.name.encode() in self._mappings():
             self._lock_tells = False
         return not self._lock_tells
+
+    def _may_live_elsewhere(self, now: float) -> bool:
+        self._moved_at = self._moved_at or now
+        if self.pidfd is not None:
+            return not process_state.has_ended(self.pidfd)
+        return self._seen_alive and now - self._moved_at < folder.KEPT_SECONDS
 
     def _mappings(self) -> bytes:
         try:
@@ -111,11 +135,13 @@ class RecordOwner:
         code = process_state.returncode_of(self.pid, self.pidfd) if self.pid else None
         if code is None:
             code = reaped.get(self.pid or (notes.pid if notes else 0), file.exit_code)
-        if code is None and now - gone_at < STATUS_WAIT:
+        if code is None and now - gone_at < (PARENT_WAIT if notes and notes.child else STATUS_WAIT):
             return None
 
         # Which rank failed first matters, and a death that nobody saw came after the last sign of life.
         at = file.left_at or (gone_at if self._seen_alive else seen.progress_at or seen.started_at)
+        if notes and (notes.ends_normally or code in notes.normal_exits):
+            return Ending(at, True, "ended as its pool does")
         if notes and notes.error and code != 0:
             interrupted = notes.error == "KeyboardInterrupt"
             return Ending(at, False, notes.error, signal=signal.SIGINT * interrupted, raised=True)
@@ -123,4 +149,5 @@ class RecordOwner:
             return process_state.ending_of(code, at)
         if file.left_at:
             return Ending(at, True, "exited")
-        return Ending(at, False, self._damage or "died without a word: killed by a signal, or os._exit")
+        detail = self._damage or "died without a word: killed by a signal, or os._exit"
+        return Ending(at, False, detail, unknown=True)

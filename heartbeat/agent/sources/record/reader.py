@@ -17,6 +17,7 @@ from heartbeat.core.model.observation import (
     Checkpoint,
     Nonfinite,
     Observation,
+    Outcomes,
     PhaseTotals,
     Position,
     Role,
@@ -55,7 +56,21 @@ class Notes(Struct):
     nonfinite: tuple[str, _Step, str] | None = None
     checkpoint: tuple[float, _Step, str] | None = None
     error: str = ""
+    error_at: str = ""  # The user's line that raised it.
     exit_code: _Count | None = None
+    parent: int = 0  # Of a child, in its own namespace.
+    interpreter: int = 0  # The id of a subinterpreter.
+    fault: str = ""
+    rests: bool = False
+    life_only: bool = False
+    patient: frozenset[int] = frozenset()  # Places in `phases`.
+    starting_since: float = 0.0  # When it last left a patient phase, if that was before its first progress.
+    locations: tuple[tuple[int, float, str], ...] = ()  # A slot, the time in it, and where that phase hangs.
+    ends_normally: bool = False
+    normal_exits: frozenset[int] = frozenset()
+    reaped: tuple[
+        tuple[int, Annotated[int, Meta(ge=-64, le=255)]], ...
+    ] = ()  # Its children's pids and statuses.
 
 
 class RecordFile:
@@ -66,6 +81,7 @@ class RecordFile:
         self.left_at: float | None = None  # When its interpreter began to exit.
         self.exit_code: int | None = None  # By its own account.
         self.adopted = False  # Its parent has begun to report after it did.
+        self.moved = False  # Its writer has gone on in another file.
         self.cells = RecordCells(descriptor)
         self._same_clock = True
         self._descriptor, self._incarnation, self._own_clock = descriptor, incarnation, own_clock
@@ -101,7 +117,9 @@ class RecordFile:
         code = ending.exit_code(self._words)
         self.exit_code = notes.exit_code if code is None else code
 
-        activities = []
+        self.moved = bool(ints[layout.MOVED])
+
+        activities, locations = [], {(slot, at): place for slot, at, place in notes.locations}
         for slot in range(layout.SLOTS, min(_words_used(ints), len(ints)), layout.SLOT_WORDS):
             if ints[slot]:
                 phase, thread, timeout = layout.unpack_slot(ints[slot])
@@ -112,7 +130,9 @@ class RecordFile:
                 thread = thread if pid == notes.pid else 0  # Its ids mean nothing in another namespace.
                 advances = max(ints[slot + 2], 0)
                 task = self.cells.task_id(slot) if ints[slot] & layout.HAS_TASK_ID else ""
-                activities.append(Activity(notes.phases[phase], at, timeout, idle, thread, advances, task))
+                name, patient = notes.phases[phase], phase in notes.patient
+                place = printable(locations.get((slot, floats[slot + 1]), ""), layout.PLACE_BYTES)
+                activities.append(Activity(name, at, timeout, idle, thread, advances, task, patient, place))
         totals = zip(notes.phases, ints[layout.TOTALS :: 2], floats[layout.TOTALS + 1 :: 2], strict=False)
         step, beats, backlog = ints[layout.STEP], ints[layout.BEATS], ints[layout.BACKLOG]
         waits, exchanged_at = read_waits(self.cells.section) if self.cells.section else (None, 0.0)
@@ -129,6 +149,11 @@ class RecordFile:
             local_world_size=notes.local_world_size,
             lockstep=notes.lockstep,
             failure=notes.failure,
+            fault=notes.fault,
+            rests=notes.rests,
+            expects_progress=not notes.life_only,
+            expected_since=self._local(notes.starting_since, now) if notes.starting_since else None,
+            outcomes=self._outcomes(ints, floats, now),
             progress_at=self._local(self._progress, now) if self._progress else None,
             step=(beats or None) if step == layout.NO_STEP else step,
             position=_position(ints),
@@ -147,6 +172,20 @@ class RecordFile:
             attributes=self.cells.attributes,
         )
 
+    def follow(self, descriptor: int) -> None:
+        """Go on in the copy to which the writer has moved."""
+        self._descriptor, self.cells = descriptor, RecordCells(descriptor)
+        self._generation, self._words, self.moved = -1, b"", False
+
+    def _outcomes(self, ints: memoryview, floats: "memoryview[float]", now: float) -> Outcomes | None:
+        completed, failed, in_a_row = (max(count, 0) for count in ints[layout.WORK_COMPLETED :][:3])
+        if not in_a_row:
+            return Outcomes(completed, failed) if completed or failed else None
+        first, last = (
+            self._local(floats[word], now) for word in (layout.FIRST_FAILURE_AT, layout.LAST_FAILURE_AT)
+        )
+        return Outcomes(completed, failed, in_a_row, first, last, self.cells.last_failure())
+
     def ask_to_stop(self) -> None:
         os.pwrite(self._descriptor, struct.pack("q", layout.MAGIC_VALUE), 8 * layout.STOP)
 
@@ -157,6 +196,10 @@ class RecordFile:
             raise Damaged("its notes cannot be read") from None
         notes.name, notes.group = printable(notes.name, NAME_LENGTH), printable(notes.group, NAME_LENGTH)
         notes.failure, notes.error = (printable(text, REASON_LENGTH) for text in (notes.failure, notes.error))
+        notes.fault, notes.error_at = (
+            printable(notes.fault, REASON_LENGTH),
+            printable(notes.error_at, NAME_LENGTH),
+        )
         notes.phases = [printable(name, layout.LABEL_BYTES) for name in notes.phases]
         notes.numbers = [printable(name, layout.LABEL_BYTES) for name in notes.numbers]
         if self.notes is None and notes.clock != self._own_clock:

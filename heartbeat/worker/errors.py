@@ -1,0 +1,44 @@
+"""The job's exceptions as one line of text, and which code is the user's own."""
+
+from __future__ import annotations
+
+import os
+
+from heartbeat.worker.record import layout
+from heartbeat.worker.safety import reraise_if_from_handler
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_library(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen ")) or "-packages/" in file
+
+
+def describe(error: BaseException, most_bytes: int = layout.TEXT_BYTES) -> str:
+    try:
+        words = str(error)
+    except Exception as failure:
+        reraise_if_from_handler(failure)
+        words = ""
+    return layout.clip(type(error).__name__ + (words and f": {words}"), most_bytes)
+
+
+def place(error: BaseException) -> str:
+    """`app.py:7`: the last of the user's lines that the exception passed, or else the last that is not ours."""
+    users = others = None
+    trace = error.__traceback__
+    while trace is not None:
+        file = trace.tb_frame.f_code.co_filename
+        if not is_library(file):
+            users = file, trace.tb_lineno
+        elif not file.startswith(_OURS):
+            others = file, trace.tb_lineno
+        trace = trace.tb_next
+    found = users or others
+    return layout.clip(f"{os.path.basename(found[0])}:{found[1]}", layout.PLACE_BYTES) if found else ""
+
+
+def describe_with_place(error: BaseException) -> str:
+    where = place(error)
+    return describe(error, 300) + (where and f" at {where}")

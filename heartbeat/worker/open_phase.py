@@ -1,0 +1,55 @@
+"""One run of a phase, and how it is closed when an exception cuts its opening or closing short."""
+
+from __future__ import annotations
+
+from _functools import partial  # type: ignore[import-not-found]  # `functools` takes long to import.
+from _weakref import ref
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from heartbeat.worker.reporter import Reporter
+
+__all__ = ["OpenPhase", "partial", "ref", "still_open"]
+
+
+class OpenPhase:
+    """The agent sees it while no phase is open inside it."""
+
+    open = False
+    parent: OpenPhase | None = None
+    phase = 0
+    timeout: float | None = None
+    entered_at = 0.0
+    children = advances = 0
+    slot = 0  # The index of its first word; 0 if there was no room.
+    word = thread = 0
+    task_id = b""  # As a cell of the record.
+    counted = False  # How it ends counts as completed or failed work.
+    depth = 0  # The counted phases around it.
+    beats_before = 0
+    failed_inside = False  # The last phase to end inside it has failed.
+    guard: object = None
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+
+    def close_with(self, owner: Callable[[], object]) -> None:
+        """Close this phase when the target of this weak reference is freed, unless it has been closed by then.
+
+        A signal handler can raise as any function begins, so no `try` makes sure that the code which closes a
+        phase is run. A weak reference's callback does. A normal close drops the reference first, so that no
+        Python code runs in a callback, where a handler's exception would be lost.
+        """
+        self.guard = ref(owner(), self._abandon)
+
+    def _abandon(self, _: object) -> None:
+        self.counted = False
+        self.reporter.leave(self)
+
+
+def still_open(frame: OpenPhase | None) -> OpenPhase | None:
+    while frame is not None and not frame.open:
+        frame = frame.parent
+    return frame

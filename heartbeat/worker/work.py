@@ -1,0 +1,170 @@
+"""Private: the calls of an adapter. Unless it says otherwise, each registers the process if need be."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from heartbeat.worker import family, reporter
+from heartbeat.worker.open_phase import OpenPhase, partial, ref
+from heartbeat.worker.record import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any, Protocol
+
+    class Finish(Protocol):
+        def __call__(self, error: BaseException | str | None = None) -> None: ...
+
+
+_MOST_LOCATIONS = 4
+_MOST_REAPED = 16
+
+
+def begin(name: str, task_id: str = "", timeout: float | None = None) -> Finish:
+    """Open a task or request in this thread or asyncio task. Any thread may call the result, to finish it.
+
+    Keep the result until then: when it is freed, the phase is closed without being counted.
+    """
+    active = reporter.active or reporter.current()
+    frame = OpenPhase(active)
+    finish: Finish = partial(active.leave, frame)
+    frame.close_with(ref(finish))
+    frame.counted = True
+    active.enter(name, timeout, task_id, frame)
+    frame.depth = 0
+    active.outcomes.tasks.add(frame.phase)
+    return finish
+
+
+def rename(finish: Any, name: str) -> None:
+    """Give that work the name that was not known when it began, such as a request's route."""
+    frame: OpenPhase = finish.args[0]
+    frame.reporter.rename(frame, name)
+    frame.reporter.outcomes.tasks.add(frame.phase)
+
+
+def renew(finish: Any) -> None:
+    """Progress for that work alone, from any thread."""
+    frame: OpenPhase = finish.args[0]
+    frame.advances += 1
+    frame.reporter.renew(frame)
+
+
+def locate(finish: Any, location: str) -> None:
+    """Give the line at which that work hangs, where no thread's stack shows it. It holds until its next progress."""
+    frame: OpenPhase = finish.args[0]
+    record = frame.reporter.record
+    if slot := frame.slot:
+        entry: list[Any] = [slot, record.floats[slot + 1], layout.clip(location, layout.PLACE_BYTES)]
+        known = [old for old in record.notes.get("locations", ()) if record.floats[old[0] + 1] == old[1]]
+        known = [old for old in known if record.ints[old[0]]]
+        if entry not in known:
+            # The agent shows the work that is furthest past its deadline, which is most often the oldest.
+            entries = sorted([entry, *(old for old in known if old[0] != slot)], key=lambda old: old[1])
+            if entry in entries[:_MOST_LOCATIONS]:
+                record.note(locations=entries[:_MOST_LOCATIONS])
+
+
+def enter(name: str, patient: bool = False) -> OpenPhase:
+    """Open a phase that is no unit of work. A patient one is rare and long: it has the start-up timeout."""
+    active = reporter.current()
+    if patient:
+        active.make_patient(name)
+    return active.enter(name)
+
+
+def leave(frame: OpenPhase) -> None:
+    frame.reporter.leave(frame)
+
+
+def attribute(name: str, text: str) -> None:
+    reporter.current().record.set_attribute(name, text)
+
+
+def rest(on: bool = True) -> None:
+    """This process waits for work whenever no phase is open."""
+    active = reporter.current()
+    active.guessed_rest = False
+    _note("rests", on)
+
+
+def life_only(on: bool = True) -> None:
+    """Judge this process on life and exit alone."""
+    _note("life_only", on)
+
+
+def join_pool(number: int | None = None, name: str | None = None) -> None:
+    """Register as a pool's process: `name`, or else `PARENT-child-N` with this number or the lowest free one."""
+    if reporter.active is None:
+        reporter.current(name, pooled=True, number=number)
+    record = reporter.current().record
+    # An explicit call may have registered it first, as the application was imported.
+    if changes := family.into_pool(record.notes, number, name):
+        record.note(**changes)
+
+
+def expect_end() -> None:
+    """However this process now ends, that is normal."""
+    _note("ends_normally", True)
+
+
+def child_ended(pid: int, returncode: int) -> None:
+    """Pass on the status of a child that this process has reaped, which the agent may have been too late for."""
+    record = reporter.current().record
+    record.note(reaped=[*record.notes.get("reaped", ())[1 - _MOST_REAPED :], [pid, returncode]])
+
+
+def lend() -> None:
+    """The next child that is forked reports in this process's stead. Make no call until `reclaim`."""
+    reporter.current().lent = True
+
+
+def reclaim(error: BaseException | str | None = None) -> None:
+    """That child has ended. `error` says how, if its work failed without its telling so."""
+    active = reporter.current()
+    active.reclaim()
+    if error is not None:
+        active.outcomes.count(OpenPhase(active), error, monotonic())
+
+
+def on_register(callback: Callable[[], None]) -> None:
+    """Call back once this process has registered, and again in each fork of it that does. It registers nothing."""
+    reporter.callbacks.append(callback)
+    if reporter.active is not None:
+        callback()
+
+
+def explicit() -> bool:
+    """Whether the job has itself called `beat`, `phase`, `idle` or `track`. It registers nothing."""
+    return reporter.active is not None and reporter.active.explicit
+
+
+def step(number: int | None = None) -> bool:
+    """Count a framework's step, unless `attach` counts them. From now on `beat` and `track` count none."""
+    return reporter.current().framework_step(number)
+
+
+def progress(thread: int = 0) -> None:
+    """Progress without a step, for the open phases of the thread with this native id, or of all."""
+    record, now = reporter.current().record, monotonic()
+    ints, floats = record.ints, record.floats
+    if floats[layout.PROGRESS_AT]:
+        floats[layout.PROGRESS_AT] = now
+    for slot in range(
+        layout.SLOTS, layout.SLOTS + layout.SLOT_WORDS * ints[layout.SLOTS_USED], layout.SLOT_WORDS
+    ):
+        if (word := ints[slot]) and thread in (0, layout.unpack_slot(word)[1]):
+            floats[slot + 1] = now
+
+
+def numbers(values: Mapping[str, Any], step: int | None = None) -> None:
+    """Named numbers, which may have been read after their step. They are no progress."""
+    active = reporter.current()
+    active.numbers.set(values, active.step if step is None else step)
+
+
+def _note(key: str, value: bool) -> None:
+    record = reporter.current().record
+    if record.notes.get(key, False) != value:
+        record.note(**{key: value})
