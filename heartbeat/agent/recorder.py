@@ -5,9 +5,10 @@ It is on when HEARTBEAT_RECORD names a file. The file is JSON, one value a line,
     {"version": 1, "settings": {...}}       first; the settings are the agent's JudgeSettings
     [TIME, {WORKER: {FIELD: VALUE}}]        for each poll, the fields that differ from the poll before
 
-A worker is a number, and null once it is no longer seen. Its fields are those of its Observation, and
-`location` and `stack_wait` from its stacks. Times are the host's monotonic clock, to the millisecond, so the
-files of two agents on one host can be replayed together. Paths lose their folders, and the host its name.
+A worker is a number, and null once it is no longer seen. Its fields are those of its Observation, and what
+the agent read from outside: `location`, `stack_wait` and a sign of `work`. Times are the host's monotonic
+clock, to the millisecond, so the files of two agents on one host can be replayed together. Paths lose their
+folders, and the host its name.
 """
 
 import contextlib
@@ -49,13 +50,20 @@ class Recorder:
     def note(self, observations: Sequence[Observation], now: float) -> None:
         if self._file.closed:
             return
-        stacks = {e.incarnation: (e.location, e.stack_wait) for e in self._table.entries.values()}
+        stacks = {
+            entry.incarnation: {
+                "location": entry.location,
+                "stack_wait": entry.stack_wait,
+                "work": max((signs.sign(now) for signs in entry.judge.work_signs), default=""),
+            }
+            for entry in self._table.entries.values()
+        }
         before, self._last = self._last, {}
         changes: dict[int, dict[str, Any] | None] = dict.fromkeys(before)
         for seen in observations:
             number = self._numbers.setdefault(seen.incarnation, len(self._numbers))
             fields = self._last[number] = self._plain(msgspec.to_builtins(seen))
-            fields["location"], fields["stack_wait"] = stacks.get(seen.incarnation, ("", ""))
+            fields |= stacks.get(seen.incarnation, {})
             old = before.get(number, {})
             changes[number] = {name: value for name, value in fields.items() if old.get(name, ...) != value}
         self._write([round(now, 3), {number: fields for number, fields in changes.items() if fields != {}}])

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from heartbeat.core.errors import NotFoundError
 from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.model.cause import SLOW_PHASE, Cause
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Group, Selection, Worker, trouble_first
@@ -75,7 +76,13 @@ class Snapshot:
         worker.state, worker.flags, worker.waiting_for = verdict.state, verdict.flags, verdict.waiting_for
         worker.reason = verdict.reason or (report if agrees else member.report).reason
         worker.actionable = verdict.allows_action(report)
-        worker.straggler_factor = member.straggler_factor
+        if slowdown := member.slowdown:
+            worker.straggler_factor = slowdown.factor
+            if slowdown.where:
+                worker.causes = (
+                    *worker.causes,
+                    Cause(SLOW_PHASE, f"its extra time is spent {slowdown.where}"),
+                )
         if verdict.state in _STANDING_STILL:
             worker.steps_per_second = 0.0
         return worker

@@ -26,10 +26,46 @@ def reviews(*rounds, steps=20):
         )
 
     stragglers = Stragglers()
-    return [
+    found = [
         stragglers.review([after(m, n * steps) for m in members], 5.0 * n, 1.5)
         for n, members in enumerate(rounds)
     ]
+    return [{name: slowdown.factor for name, slowdown in slow.items()} for slow in found]
+
+
+def slowdowns(*ranks):
+    """After six reviews of a job with 0.5 s steps. Each rank is its compute, its wait and its phases, for a step."""
+    stragglers = Stragglers()
+    for n in range(6):
+        members = []
+        for number, (compute, wait, phases) in enumerate(ranks):
+            one = rank(number, compute, wait)
+            totals = {phase: 10 * n * seconds for phase, seconds in phases.items()}
+            report = replace(one.report, position=Position(10 * n), phase_seconds=totals, progress_age=0.0)
+            members.append(replace(one, report=report, seen_at=5.0 * n))
+        found = stragglers.review(members, 5.0 * n, 1.5)
+    return {name: str(slowdown) for name, slowdown in found.items()}
+
+
+def test_the_slow_phase_is_told_even_if_the_peers_wait_in_the_same_one():
+    peer = (0.1, 0.4, {"data": 0.02, "forward": 0.44, "backward": 0.04})
+    assert slowdowns(peer, (0.5, 0.0, peer[2]), peer) == {"rank-1": "5.0x slower in forward"}
+    slow_loader = (0.5, 0.0, {"data": 0.42, "forward": 0.04, "backward": 0.04})
+    assert slowdowns(peer, slow_loader) == {"rank-1": "5.0x slower in data"}
+    waits_in_backward, slow = (
+        (0.1, 0.4, {"data": 0.02, "backward": 0.44}),
+        (0.5, 0.0, {"data": 0.02, "backward": 0.04}),
+    )
+    assert slowdowns(waits_in_backward, slow) == {"rank-1": "5.0x slower outside backward and data"}
+
+
+def test_where_the_host_sees_no_waits_a_loader_that_fills_the_step_is_flagged():
+    def with_loader(seconds):
+        return (0.5, 0.0, {"data": seconds})
+
+    assert slowdowns(with_loader(0.05), with_loader(0.45)) == {"rank-1": "5.0x slower in data"}
+    assert slowdowns(with_loader(0.05), with_loader(0.3)) == {}, "the device may be what takes the time"
+    assert slowdowns(with_loader(0.45), with_loader(0.45)) == {}
 
 
 def test_of_two_ranks_the_one_that_waits_least_is_flagged_once_it_lasts():
@@ -44,6 +80,7 @@ def test_no_flag_for_jitter_other_stages_or_slowness_that_nobody_waits_for():
     for ranks in (
         [rank(0, 0.002, 0.004), rank(1, 0.006, 0.0)],
         [rank(0, 0.1, 0.2), rank(1, 0.3, 0.0, collectives=4)],
+        [rank(0, 0.02, 0.48), rank(1, 0.06, 0.44)],
         [rank(0, 0.1, 0.05), rank(1, 0.3, 0.05)],
     ):
         assert not any(reviews(*[ranks] * 10))

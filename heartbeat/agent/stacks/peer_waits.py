@@ -20,7 +20,8 @@ _FILES = [
         (r"/torch/distributed/(checkpoint|elastic|launcher|run\.py)", ""),
         (r"/torch/distributed/rendezvous\.py", "init_process_group"),
         (r"/torch/distributed/pipelining/", "recv"),
-        (r"/torch/distributed/|/torch/nn/parallel/distributed\.py", "a collective"),
+        (r"/torch/distributed/", "a collective"),
+        (r"/torch/nn/parallel/distributed\.py", "DistributedDataParallel"),
         (r"/torch/autograd/(graph|__init__)\.py", "backward"),
         (r"/torch/(cuda|accelerator)/(__init__|streams)\.py|/torch/_tensor_str\.py", DEVICE),
         (r"/jax/_src/distributed\.py", "initialize"),
@@ -75,6 +76,8 @@ def _call(thread: Thread, source: Callable[[int, Frame], str]) -> str:
     if mpi := _MPI.search(line):
         name = (mpi[1] or mpi[2]).lower()
         return "recv" if "recv" in name or name == "probe" else "send" if "send" in name else name
+    if "_c10d_functional." in line:
+        return "a collective"  # In code that the compiler wrote.
     if _HANDLE.search(line) and is_users(frames[0]):
         return "wait"  # On an asynchronous operation: the waits of Python's own library have frames.
     return DEVICE if _SYNCHRONIZES.search(line) else ""

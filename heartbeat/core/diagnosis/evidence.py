@@ -79,13 +79,17 @@ def _from_channels(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
 
 def _waits_in(key: object, sides: list[tuple[Member, Channel]], busy: str) -> list[Wait]:
     """The operations of one channel in which ranks wait. Each rank waits in its oldest unfinished one."""
+    if all(side.completed >= side.entered for _, side in sides):
+        return []
     done = max(side.completed for _, side in sides)
+    by_all = min(side.entered for _, side in sides) if len(sides) == sum(map(len, sides[0][1].runs())) else 0
     waits: dict[object, Wait] = {}
     for rank, side in sides:
         if side.completed >= side.entered or _is_out(rank) or rank.name == busy:
             continue
         # A held GIL stops the sampling, so the counts can still show an operation that is long over.
-        if side.entered <= done and not is_blocked(rank):
+        # Without a flight recorder they always do.
+        if (side.entered <= done and not is_blocked(rank)) or (side.entered <= by_all and _seems_busy(rank)):
             continue
         call = (side.completed, side.operation, side.shape) if len(waits) < _MOST_WAITS else next(iter(waits))
         if call not in waits:

@@ -9,7 +9,7 @@ from heartbeat.core.diagnosis.first_failure import began_at, died_at
 from heartbeat.core.diagnosis.lockstep import Lockstep, missing_ranks
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.states import ENDED, FAILING, TABLE, Flag, State
-from heartbeat.core.model.verdict import Diagnosis, Member, Verdict
+from heartbeat.core.model.verdict import Diagnosis, Member, Slowdown, Verdict
 from heartbeat.core.progress.numeric import describe
 from heartbeat.core.text import count, fold, natural, printable
 
@@ -35,7 +35,7 @@ class Diagnoser:
         now: float,
         *,
         whole_fleet: bool,
-        stragglers: Mapping[str, float] | None = None,
+        stragglers: Mapping[str, Slowdown] | None = None,
     ) -> Diagnosis:
         """`whole_fleet` is false in a sidecar, which knows that there may be other hosts."""
         if not members:
@@ -113,7 +113,7 @@ class Diagnoser:
         members: Sequence[Member],
         ranks: list[Member],
         finding: Finding,
-        stragglers: Mapping[str, float],
+        stragglers: Mapping[str, Slowdown],
     ) -> list[str]:
         """What is worth saying about a group that is not failing."""
         remarks = []
@@ -209,13 +209,16 @@ def _well(members: Sequence[Member], states: Mapping[str, State]) -> State:
 
 
 def _flag_stragglers(
-    members: Sequence[Member], stragglers: Mapping[str, float], verdicts: dict[str, Verdict]
+    members: Sequence[Member], stragglers: Mapping[str, Slowdown], verdicts: dict[str, Verdict]
 ) -> None:
     for member in members:
         if member.name in stragglers and member.report.state not in ENDED:
             verdict = verdicts.get(member.name) or member.alone()
             reason = verdict.reason
             if verdict.state is State.HEALTHY and not reason and not verdict.flags:
-                reason = f"{stragglers[member.name]:.1f}x slower than its peers"
+                slowdown = stragglers[member.name]
+                reason = f"{slowdown.factor:.1f}x slower than its peers" + (
+                    f", {slowdown.where}" if slowdown.where else ""
+                )
             flags = (*verdict.flags, Flag.STRAGGLER)
             verdicts[member.name] = Verdict(verdict.state, reason, verdict.waiting_for, flags)

@@ -19,6 +19,7 @@ from heartbeat.core.diagnosis.finding import (
 )
 from heartbeat.core.diagnosis.first_failure import FirstFailure
 from heartbeat.core.diagnosis.graph import Wait, WaitGraph
+from heartbeat.core.model.cause import GPU, LINK
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.waits import PENDING
@@ -153,6 +154,10 @@ def _has_met_peers(rank: Member) -> bool:
     )
 
 
+def _has_faulty_hardware(rank: Member) -> bool:
+    return any(cause.kind in (GPU, LINK) for cause in rank.report.causes)
+
+
 def _is_overdue(root: Member, peers_overdue: bool, patience: float | None) -> bool:
     """`patience` is the deadline of the ranks that wait for it; None if they are only presumed to."""
     report = root.report
@@ -202,6 +207,8 @@ def _unnamed(
         return Finding(state=State.STALLED, sentence=sentence, awaited=free, unseen=tuple(missing))
     if entered := [wait for wait in graph.waits if wait.number and not wait.awaited]:
         inside = list({rank.name: rank for wait in entered for rank in wait.ranks}.values())
+        if 0 < 2 * len(faulty := [rank for rank in inside if _has_faulty_hardware(rank)]) <= len(inside):
+            return accuse(faulty, now)
         why = f"all have entered {entered[0].operation or 'one operation'} and it does not complete"
         sentence = summary.undecided(inside, f"{why}, which points at the network or a device", now)
         return Finding(state=State.STALLED, sentence=sentence, awaited=tuple(inside))

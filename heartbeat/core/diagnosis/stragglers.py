@@ -7,26 +7,49 @@ waits least. Independent workers are compared by step rate.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from heartbeat.core.model.states import State
-from heartbeat.core.model.verdict import Member
+from heartbeat.core.model.verdict import Member, Slowdown
 
 _RANK_REVIEWS = 3
 _WORKER_REVIEWS = 4  # One long job depresses a rate for longer than it moves a median.
 _CLEAR_REVIEWS = 2
 _KEEP = 0.6  # Of the margin that raised the flag.
 _LEAST_EXCESS = 0.01  # Seconds a step; below that it is the scheduler's doing.
+_LEAST_SHARE = 0.15  # Of a step. Waits are sampled, and a smaller difference can be chance.
+_DATA = "data"
+_MOST_OF_A_STEP = 0.75  # A loader that takes less may be hidden behind the device's work.
+_PEERS_SAMPLED = 32
+_FEWEST_STEPS = 3
 _FEWEST_WORKERS = 3  # Of two rates, neither is the normal one.
 _MOST_IDLE = 0.1
 _SIGMAS = 4.0
 _NUMBERS = re.compile(r"[\W\d_]+")
 
 
+class _Step(NamedTuple):
+    """A rank's mean step between two reviews."""
+
+    seconds: float
+    phases: Mapping[str, float]
+
+
+class _Cost(NamedTuple):
+    """A member that is slower than its like, with its seconds a step and theirs."""
+
+    member: Member
+    own: float
+    usual: float
+    where: str = ""
+
+
 @dataclass(slots=True)
 class _Case:
     factor: float = 1.0
+    where: str = ""
     slow: int = 0
     cleared: int = 0
     beats: int = -1  # At its last slow review.
@@ -41,13 +64,16 @@ class Stragglers:
     def __init__(self) -> None:
         self._cases: dict[tuple[str, str], _Case] = {}
         self._reviewed_at: float | None = None
+        self._timed: dict[
+            str, tuple[Member, _Step | None]
+        ] = {}  # By incarnation, when it had last taken steps.
 
-    def review(self, members: Sequence[Member], now: float, factor: float) -> dict[str, float]:
-        """The stragglers, and how many times slower each is."""
+    def review(self, members: Sequence[Member], now: float, factor: float) -> dict[str, Slowdown]:
+        """The stragglers, by name."""
         elapsed = 0.0 if self._reviewed_at is None else min(now - self._reviewed_at, 10.0)
         self._reviewed_at = now
         before, self._cases = self._cases, {}
-        for member, own, usual in _costs(members):
+        for member, own, usual, where in _costs(members, self._steps(members)):
             key = (member.name, member.report.incarnation)
             case = before.get(key)
             flagged = case is not None and case.flagged
@@ -56,6 +82,7 @@ class Stragglers:
                 # With no new step, the same figures are no new evidence.
                 case.slow += member.report.position.beats != case.beats or not member.report.lockstep
                 case.factor, case.cleared, case.beats = own / usual, 0, member.report.position.beats
+                case.where = where or case.where
                 case.expected += elapsed / usual
                 case.taken += elapsed / own
                 case.flagged = flagged or _proven(case, member.report.lockstep)
@@ -66,7 +93,33 @@ class Stragglers:
         if not self._cases:
             return {}
         running = {(m.name, m.report.incarnation) for m in members if m.report.state is State.HEALTHY}
-        return {key[0]: round(c.factor, 2) for key, c in self._cases.items() if c.flagged and key in running}
+        return {
+            key[0]: Slowdown(round(c.factor, 2), c.where)
+            for key, c in self._cases.items()
+            if c.flagged and key in running
+        }
+
+    def _steps(self, members: Sequence[Member]) -> dict[str, _Step]:
+        """By name, for the ranks. A report has only the totals of its phases, so two are subtracted."""
+        before, self._timed, steps = self._timed, {}, {}
+        for member in members:
+            report = member.report
+            if not report.lockstep or not report.phase_seconds:
+                continue
+            earlier, step = before.get(report.incarnation, (member, None))
+            taken = report.position.beats - earlier.report.position.beats
+            if taken >= _FEWEST_STEPS and (seconds := member.stopped_at() - earlier.stopped_at()) > 0:
+                totals = earlier.report.phase_seconds
+                spent = {
+                    phase: total - totals.get(phase, 0.0) for phase, total in report.phase_seconds.items()
+                }
+                # A phase around an epoch adds all its time at once.
+                phases = {phase: time / taken for phase, time in spent.items() if 0 < time <= 1.5 * seconds}
+                earlier, step = member, _Step(seconds / taken, phases)
+            self._timed[report.incarnation] = earlier, step
+            if step:
+                steps[member.name] = step
+        return steps
 
 
 def _proven(case: _Case, lockstep: bool) -> bool:
@@ -76,8 +129,7 @@ def _proven(case: _Case, lockstep: bool) -> bool:
     return case.slow >= _WORKER_REVIEWS and case.expected - case.taken > _SIGMAS * math.sqrt(case.expected)
 
 
-def _costs(members: Sequence[Member]) -> Iterator[tuple[Member, float, float]]:
-    """Each member that is slower than its like, with its seconds a step and theirs."""
+def _costs(members: Sequence[Member], steps: Mapping[str, _Step]) -> Iterator[_Cost]:
     stages: defaultdict[object, list[Member]] = defaultdict(list)
     pools: defaultdict[object, list[Member]] = defaultdict(list)
     for member in members:
@@ -85,7 +137,7 @@ def _costs(members: Sequence[Member]) -> Iterator[tuple[Member, float, float]]:
         if report.state is not State.HEALTHY or member.outage or member.held or report.launcher:
             continue
         if report.lockstep:
-            if report.compute_seconds > 0:
+            if report.compute_seconds > 0 or member.name in steps:
                 position = report.position
                 known = position.collectives_per_step > 0
                 stages[position.collectives_per_step, 0 if known else position.marks_per_step].append(member)
@@ -94,21 +146,57 @@ def _costs(members: Sequence[Member]) -> Iterator[tuple[Member, float, float]]:
             stem = _NUMBERS.sub("", member.name) if report.group == "default" else ""
             pools[stem, frozenset(report.phase_seconds), frozenset(report.numbers)].append(member)
     for stage in stages.values():
-        yield from _slow_ranks(stage)
+        yield from _slow_ranks(stage, steps)
     for pool in pools.values():
         if len(pool) >= _FEWEST_WORKERS:
             usual = _lower_median([1 / member.report.steps_per_second for member in pool])
-            yield from ((m, own, usual) for m in pool if (own := 1 / m.report.steps_per_second) > usual)
+            yield from (_Cost(m, own, usual) for m in pool if (own := 1 / m.report.steps_per_second) > usual)
 
 
-def _slow_ranks(stage: list[Member]) -> Iterator[tuple[Member, float, float]]:
+def _slow_ranks(stage: list[Member], steps: Mapping[str, _Step]) -> Iterator[_Cost]:
     usual = _lower_median([member.report.compute_seconds for member in stage])
     usual_wait = -_lower_median([-member.report.wait_seconds for member in stage])
+    timed = [steps[member.name].phases for member in stage if member.name in steps]
+    usual_data = _lower_median([phases.get(_DATA, 0.0) for phases in timed] or [0.0])
     for member in stage:
-        excess = member.report.compute_seconds - usual
+        report, step = member.report, steps.get(member.name)
+        excess = report.compute_seconds - usual
+        least = max(_LEAST_EXCESS, _LEAST_SHARE * (report.compute_seconds + report.wait_seconds))
         # Slowness matters only if the others really wait for it.
-        if excess >= _LEAST_EXCESS and usual_wait - member.report.wait_seconds >= excess / 2:
-            yield member, member.report.compute_seconds, usual
+        if usual > 0 and excess >= least and usual_wait - report.wait_seconds >= excess / 2:
+            yield _Cost(
+                member, report.compute_seconds, usual, _slow_phase(member, step, timed, usual) if step else ""
+            )
+        elif step and report.wait_seconds <= usual_wait:
+            # On a GPU the host does not see its waits, but a rank that spends nearly all of each step in its
+            # loader, as its peers do not, must be setting the pace.
+            data = step.phases.get(_DATA, 0.0)
+            if data >= _MOST_OF_A_STEP * step.seconds and data - usual_data >= _LEAST_EXCESS:
+                yield _Cost(
+                    member, step.seconds, max(step.seconds - data + usual_data, _LEAST_EXCESS), f"in {_DATA}"
+                )
+
+
+def _slow_phase(member: Member, step: _Step, timed: list[Mapping[str, float]], usual: float) -> str:
+    """Where most of a rank's extra time goes, if that can be told.
+
+    The peers wait inside their phases, which makes those look as long as the straggler's. But their own work in
+    a phase is no more than `usual`, their work in a whole step, and the straggler hardly waits at all.
+    """
+    report, sample = member.report, timed[:: len(timed) // _PEERS_SAMPLED + 1]
+    extra = {
+        f"in {phase}": seconds - min(_lower_median([peer.get(phase, 0.0) for peer in sample]), usual)
+        for phase, seconds in step.phases.items()
+    }
+    if step.phases:
+        outside = step.seconds - sum(step.phases.values())
+        extra[f"outside {' and '.join(sorted(step.phases)) if len(step.phases) <= 2 else 'its phases'}"] = (
+            outside - usual
+        )
+    where = max(extra, key=extra.__getitem__, default="")
+    return (
+        where if where and extra[where] - report.wait_seconds >= (report.compute_seconds - usual) / 2 else ""
+    )
 
 
 def _lower_median(values: list[float]) -> float:

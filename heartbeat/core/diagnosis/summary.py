@@ -6,13 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from heartbeat.core.diagnosis.graph import Wait
 from heartbeat.core.model.cause import EXCEPTION
 from heartbeat.core.model.states import TABLE, State
-from heartbeat.core.model.verdict import Member
+from heartbeat.core.model.verdict import Member, Slowdown
 from heartbeat.core.model.waits import NONE
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import count, fold, natural, printable
 
 _MOST_TOLD = 2
 _DETAIL_LENGTH = 160
+_IN_MODEL = frozenset(
+    {"forward", "backward", "allreduce", "all_gather_into_tensor", "a collective", "DistributedDataParallel"}
+)
 _UNEVEN = ", as with uneven inputs"
 
 
@@ -82,8 +85,10 @@ def _uneven(done: Wait, stepping: Wait) -> list[str]:
     if all(rank.report.waits and rank.report.waits.exhausted for rank in done.ranks):
         return [f"uneven inputs: {names} ran out of data"]
     # A loop over a plain generator does not show that it has ended. A barrier is what usually follows it.
-    if done.operation == "barrier" != stepping.operation and len(done.ranks) <= len(stepping.ranks):
-        return [f"uneven inputs, if {names} ran out of data"] if done.ranks[0].report.position.beats else []
+    other = stepping.ranks[0].report
+    in_model = other.phase in _IN_MODEL or other.stack_wait in _IN_MODEL
+    if done.operation == "barrier" and in_model and len(done.ranks) <= len(stepping.ranks):
+        return [f"uneven inputs, if {names} ran out of data"]
     return []
 
 
@@ -102,12 +107,12 @@ def census(states: Counter[State], noun: str) -> str:
     return ", ".join([f"{count(number, noun)} {state}", *(f"{n} {other}" for other, n in rest)])
 
 
-def slow(stragglers: Mapping[str, float], members: Sequence[Member]) -> str:
-    worst = max(members, key=lambda member: stragglers[member.name])
+def slow(stragglers: Mapping[str, Slowdown], members: Sequence[Member]) -> str:
+    worst = max(members, key=lambda member: stragglers[member.name].factor)
     others = f", and so are {count(len(members) - 1, 'other')}" if len(members) > 2 else ""
     if len(members) == 2:
         others = f", and so is {next(member.name for member in members if member is not worst)}"
-    return f"{who([worst])} is a straggler ({stragglers[worst.name]:.1f}x slower){others}"
+    return f"{who([worst])} is a straggler ({stragglers[worst.name]}){others}"
 
 
 def _trouble(members: Sequence[Member], now: float) -> str:

@@ -12,7 +12,7 @@ from heartbeat.core.fleet.flapping import Damper
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.target import Target
-from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, Verdict
+from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, Slowdown, Verdict
 
 Key = tuple[str, str]  # Group and name.
 Reports = Mapping[str, Report]  # By incarnation.
@@ -147,5 +147,5 @@ class WorkerGroup:
         self.failed_before = False  # A failure from before a restart has just been listed again.
         self.advises = False  # Its agents are sent the diagnosis.
         self.stragglers = Stragglers()
-        self.straggler_factors: dict[str, float] = {}
+        self.straggler_factors: dict[str, Slowdown] = {}
         self.reviewed_at = now

@@ -30,8 +30,8 @@ class Verdicts:
         if entry.stale:
             return
         report, before, shown = entry.report, entry.published, entry.shown
-        factor = None if verdict.state in ENDED else group.straggler_factors.get(entry.name)
-        if factor and Flag.STRAGGLER not in verdict.flags:
+        slowdown = None if verdict.state in ENDED else group.straggler_factors.get(entry.name)
+        if slowdown and Flag.STRAGGLER not in verdict.flags:
             verdict = replace(verdict, flags=(*verdict.flags, Flag.STRAGGLER))
         if entry.damper is None and verdict.state in FAILING:
             entry.damper = Damper()
@@ -39,7 +39,7 @@ class Verdicts:
             verdict = entry.damper.damp(verdict, report.incarnation, now)
         if before and shown and shown.state is verdict.state:
             same = before.agent == entry.watched.key and before.restarts == entry.restarts
-            if same and shown == verdict and before.straggler_factor == factor:
+            if same and shown == verdict and before.slowdown == slowdown:
                 if report.state is not before.report.state or report.actionable != before.report.actionable:
                     self.put(group, entry, replace(before, report=report, seen_at=entry.seen_at))
                 return
@@ -47,7 +47,7 @@ class Verdicts:
             kind = Kind.FLAG if set(shown.flags) != set(verdict.flags) else None
         else:
             since, kind = _began(entry, verdict, now), Kind.STATE
-        self.put(group, entry, replace(entry.member(), verdict=verdict, since=since, straggler_factor=factor))
+        self.put(group, entry, replace(entry.member(), verdict=verdict, since=since, slowdown=slowdown))
         if kind:
             self.changed[entry.key] = None
             reason = verdict.reason or report.reason

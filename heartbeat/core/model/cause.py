@@ -15,6 +15,7 @@ BLOCKED = "blocked"
 UNKILLABLE = "unkillable"
 GPU = "gpu"
 LINK = "link"
+SLOW_PHASE = "slow_phase"
 
 
 class Cause(Struct, frozen=True, gc=False):

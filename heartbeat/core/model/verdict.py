@@ -35,6 +35,16 @@ class Verdict(Struct, frozen=True, gc=False):
 NOT_JUDGED = Verdict(State.HEALTHY)
 
 
+class Slowdown(Struct, frozen=True, gc=False):
+    """How a straggler differs from its peers."""
+
+    factor: float
+    where: str = ""  # Such as "in data", if known.
+
+    def __str__(self) -> str:
+        return f"{self.factor:.1f}x slower {self.where}".rstrip()
+
+
 class Member(Struct, frozen=True, kw_only=True, gc=False):
     """One worker of a group at one moment. The diagnosis reads these, and they are what is published."""
 
@@ -49,7 +59,7 @@ class Member(Struct, frozen=True, kw_only=True, gc=False):
     verdict: Verdict = NOT_JUDGED  # The one last published for this incarnation.
     # These two are set when it is published.
     since: float = 0.0
-    straggler_factor: float | None = None
+    slowdown: Slowdown | None = None
 
     def quiet(self) -> float:
         """How long it had been without progress when it was last reported."""

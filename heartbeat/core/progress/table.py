@@ -148,7 +148,9 @@ class WorkerTable:
             report,
             name=entry.key[1],
             restarts=entry.restarts,
-            location=(report.location or entry.location) if report.state in STUCK else "",
+            location=(report.location or entry.location)
+            if report.state in STUCK or needs_stacks(report)
+            else "",
             stack_wait=entry.stack_wait if needs_stacks(report) else "",
             drains_group=order is not None and order.spreads,
         )
@@ -207,7 +209,8 @@ class WorkerTable:
 
 def needs_stacks(report: Report) -> bool:
     """Whether the diagnosis could use the stacks of this rank, to tell if it waits for a peer."""
-    long_still = report.first_time and report.silence >= SHORTEST_DEADLINE
+    begun = report.position.beats > 0 or report.waits is not None  # Else it is still importing or loading.
+    long_still = begun and report.first_time and report.silence >= SHORTEST_DEADLINE
     return report.lockstep and (report.state is State.STALLED or long_still)
 
 
