@@ -118,6 +118,7 @@ class FleetMonitor:
 
     async def _apply(self, config: Config) -> None:
         self._daemon.monitor.configure(*config.tunings())
+        self._daemon.monitor.incidents.external_url = config.external_url or ""
         self._actions.configure(config.actions, config.dry_run)
         self._discoverer.configure(config.fixed_targets(), config.sources(), config.shard)
 

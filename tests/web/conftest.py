@@ -33,7 +33,8 @@ class Agent:
 
 
 class Site:
-    def __init__(self, token_file=None, host="127.0.0.1"):
+    def __init__(self, token_file=None, host="127.0.0.1", incidents=None):
+        self._incidents = incidents
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/"
         self.loop = LoopThread("site")
@@ -47,7 +48,9 @@ class Site:
         self.serve()
 
     async def _start_monitor(self):
-        self.monitor = Monitor(access=Access(), coordinator="test", history=History(None))
+        self.monitor = Monitor(
+            access=Access(), coordinator="test", history=History(None), incidents=self._incidents
+        )
         await self.monitor.start()
 
     def serve(self):

@@ -124,16 +124,20 @@ def test_the_daemons_own_figures(site):
 def every_metric(site):
     stats = site.monitor.stats
     stats.discovery_ok["file"] = True
+    site.report(node1=site.hung_job())
+    until(lambda: "heartbeat_incident_info{" in site.text("/metrics"), "the incident")
     stats.actions["webhook", "ok"] += 1
     worker = Worker(
         name="w", group="g", state=State.HEALTHY, step=1, last_progress=1.0, flags=(Flag.STRAGGLER,)
     )
     worker.straggler_factor, worker.checkpoint_step, worker.checkpoint_time = 2.0, 1, 1.0
     group = Group(name="g", state=State.STALLED, culprits=("w",), counts={State.HEALTHY: 1}, missing=("x",))
-    return site.text("/metrics") + render([worker], [group])
+    own = re.sub(r"(?m)^(# \w+ )?heartbeat_(worker|group)_.*\n", "", site.text("/metrics"))
+    return own + render([worker], [group])
 
 
-def test_the_manual_lists_exactly_what_is_exported(site):
+def test_the_manual_lists_exactly_what_is_exported(open_site, tmp_path):
+    site = open_site(incidents=tmp_path)
     exported = {
         (
             family.name + "_total" * (family.type == "counter"),
@@ -150,7 +154,8 @@ def test_the_manual_lists_exactly_what_is_exported(site):
     assert {(name, kind, *sorted(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows} == exported
 
 
-def test_promtool_finds_nothing_in_any_metric(site):
+def test_promtool_finds_nothing_in_any_metric(open_site, tmp_path):
+    site = open_site(incidents=tmp_path)
     command = [need("promtool"), "check", "metrics"]
     checked = subprocess.run(command, input=every_metric(site), capture_output=True, text=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")

@@ -79,6 +79,10 @@ def monitor(
     dry_run: Annotated[bool, option("--dry-run", "Record what the rules would do, and do nothing.")] = False,
     listen: options.Listen = None,
     http: options.Http = None,
+    external_url: Annotated[
+        str | None,
+        option("--external-url", "Where people reach the status page, for links in alerts.", "URL"),
+    ] = None,
     state_dir: options.StateDir = None,
     history_retention: options.HistoryRetention = None,
     token_file: options.TokenFile = None,

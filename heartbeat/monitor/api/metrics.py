@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from heartbeat import __version__
+from heartbeat.monitor.api.incident_series import IncidentSeries
 from heartbeat.monitor.api.series import Series
 from heartbeat.monitor.monitor import Monitor
 
@@ -25,14 +26,15 @@ class Exporter:
         self._process = CollectorRegistry()
         ProcessCollector(registry=self._process)
 
-    async def render(self) -> list[bytes]:
-        """The parts of one scrape, in order."""
+    async def render(self, *, sentences: bool = False) -> list[bytes]:
+        """The parts of one scrape, in order. With `sentences`, the series of incidents have their summaries."""
         snapshot = self._monitor.snapshot()
         daemon = generate_latest(self._daemon)
+        incidents = generate_latest(IncidentSeries(self._monitor.incidents, snapshot, sentences))
         fleet = await self._series.render(snapshot.workers(), snapshot.groups)
         # It lists /proc/self/fd, where there is an entry for each target.
         process = await asyncio.to_thread(generate_latest, self._process)
-        return [daemon, process, *fleet]
+        return [daemon, process, *fleet, incidents]
 
 
 class _DaemonCollector(Collector):

@@ -1,5 +1,6 @@
 """The monitor's settings. A key has the name of its flag, and both are read by the same code."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,7 +17,7 @@ from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.parsing.shards import Shard, parse_shard
 from heartbeat.core.parsing.targets import distinct, parse_address, parse_targets
 from heartbeat.core.policy.rules import ActionSettings, Rule
-from heartbeat.core.text import quote
+from heartbeat.core.text import is_http_url, quote
 from heartbeat.monitor.config.rules import read_rule
 from heartbeat.monitor.config.typed import Reader, fields_of
 from heartbeat.monitor.discovery.file import read_text
@@ -55,6 +56,12 @@ def _exit_code(text: str) -> int:
     if not (text.strip().isdecimal() and len(text) < 10 and int(text) <= 255):
         raise UsageError(f"{quote(text)} is not an exit code; give a number from 0 to 255")
     return int(text)
+
+
+def _page_url(text: str) -> str:
+    if not is_http_url(url := text.strip()) or re.search(r"[#?@<>|]", url):
+        raise UsageError("write it like https://heartbeat.example.com/, with no user, query or fragment")
+    return url.rstrip("/") + "/"
 
 
 def _address(default_port: int, text: str) -> str:
@@ -98,6 +105,7 @@ class Config(GroupConfig, frozen=True, rename="kebab"):
     log_format: Literal["text", "json"] | None = None
     listen: Annotated[str, partial(_address, DEFAULT_PORT)] | None = None
     http: Annotated[str, partial(_address, DEFAULT_HTTP_PORT)] | None = None
+    external_url: Annotated[str, _page_url] | None = None
     state_dir: Path | None = None
     history_retention: _Duration | None = None
     token_file: Path | None = None

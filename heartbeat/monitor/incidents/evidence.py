@@ -114,6 +114,9 @@ async def _explained(monitor: EvidenceSource, incident: Incident, stacks: Sequen
         if time.monotonic() - began > (_CAUSE_SECONDS if located or not places else _LOCATION_SECONDS):
             break
         await asyncio.sleep(0.1)
+    if len(incident.culprits) == 1 and places and places[0] not in incident.summary:
+        # The group's summary is about other workers too.
+        return dataclasses.replace(incident, summary=f"{incident.summary}, at {places[0]}")
     return incident
 
 

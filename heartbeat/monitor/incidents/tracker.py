@@ -40,7 +40,9 @@ class Incidents:
     """With no folder it gathers nothing."""
 
     def __init__(self, folder: Path | None, monitor: EvidenceSource) -> None:
-        self.page = ""  # The status page's address, as people reach it.
+        self.own_url = self.external_url = (
+            ""  # Of the status page: where it listens, and where people reach it.
+        )
         self._archive = Archive(folder) if folder else None
         self._monitor = monitor
         self._grouping = Grouping(time.time())
@@ -98,6 +100,10 @@ class Incidents:
                 await self._monitor.events.flush()
                 if tasks := [task for one, task in self._busy.items() if one.incident.group == group]:
                     await asyncio.wait(tasks)
+
+    @property
+    def page(self) -> str:
+        return self.external_url or self.own_url
 
     def link(self, group: str, worker: str = "") -> str:
         """The address of the worker's or group's latest incident on the status page, or else of the page."""
