@@ -18,6 +18,7 @@ from heartbeat.monitor.web.bodies import Route
 from heartbeat.monitor.web.status import parse_selection, render_status
 from heartbeat.monitor.web.views import Views
 from heartbeat.rpc.guard import Guard
+from heartbeat.system import addresses
 from heartbeat.system.http import SILENT, accept_within_limit
 from heartbeat.system.logs import Repeats
 
@@ -59,6 +60,7 @@ class WebServer:
     async def start(self, sock: socket.socket) -> None:
         """Serve on a socket that is bound and listening."""
         self._on_loopback = sock.family != socket.AF_UNIX and _is_loopback(sock.getsockname()[0])
+        self._monitor.incidents.own_url = _own_url(sock)
         app = web.Application(middlewares=[self._check])
         app.on_response_prepare.append(_add_headers)
         app.router.add_get("/healthz", self._healthz)
@@ -127,7 +129,10 @@ class WebServer:
         return web.Response(text="ok\n")
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        return await self._routes["metrics"].answer(request, self._exporter.render)
+        trusted = not self._guard.private or self._guard.accepts(request.headers.get("Authorization"))
+        return await self._routes["metrics"].answer(
+            request, lambda: self._exporter.render(sentences=trusted), trusted
+        )
 
     async def _status(self, request: web.Request) -> web.StreamResponse:
         selection = parse_selection(request.query.items())
@@ -174,6 +179,14 @@ def _is_this_machine(header: str) -> bool:
         or name.endswith(".localhost")
         or _is_loopback(name)
     )
+
+
+def _own_url(sock: socket.socket) -> str:
+    """The status page's address, as far as it can be known from here."""
+    if sock.family == socket.AF_UNIX:
+        return ""
+    host, port = sock.getsockname()[:2]
+    return f"http://{addresses.join(socket.gethostname() if host in ('0.0.0.0', '::') else host, port)}/"
 
 
 def _is_loopback(host: str) -> bool:
