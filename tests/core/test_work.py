@@ -101,6 +101,17 @@ def test_waiting_in_any_manner_is_no_sign_of_work(own, stacks, family):
     assert Watched().pause(11, own, stacks, family).state == "stalled"
 
 
+def test_work_that_can_be_seen_lengthens_the_deadline_only_if_it_comes_every_few_steps():
+    bench = Watched()
+    for _ in range(2):
+        bench.pause(60, WRITING)
+        assert bench.loop(10).deadline == 10
+    for _ in range(2):
+        bench.pause(60, WRITING)
+        report = bench.beat()
+    assert report.deadline == pytest.approx(120, abs=1)
+
+
 def test_work_that_turns_into_a_spin_stalls():
     bench = Watched()
     bench.pause(60, BUSY, LAYERS)

@@ -10,6 +10,7 @@ from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.work import LEAD, WorkSigns
 
 _ENOUGH_HISTORY = 3
+_RARE = 20  # Gaps of a phase.
 _MOST_READ = 8  # Threads of one worker that are watched for signs of work.
 # Time spent waiting for peers is learned apart, so that another rank's stall does not lengthen the deadlines
 # for this one's own work. No phase can have this name.
@@ -38,6 +39,7 @@ class Silences:
 
     def __init__(self, gaps: Gaps, startup_timeout: float, stall_timeout: float | None) -> None:
         self.work_signs: dict[tuple[int, float], WorkSigns] = {}  # By thread and the start of its silence.
+        self._worked_at = "", -_RARE  # The phase, and its history, when signs of work last covered a gap.
         self._gaps = gaps
         self._startup_timeout = startup_timeout
         self._stall_timeout = stall_timeout
@@ -62,7 +64,8 @@ class Silences:
         keys = [(activity.thread, activity.phase, activity.progress_at) for activity in activities]
         ended, self._open = self._open, {}
         for key in ended.keys() - keys:
-            self._learn(*ended[key], seen, now, pauses)
+            if not self._was_rare_work(ended[key][0], seen):
+                self._learn(*ended[key], seen, now, pauses)
         worst = None
         earlier_signs, self.work_signs = self.work_signs, {}
         for key, activity in zip(keys, activities, strict=True):
@@ -104,6 +107,18 @@ class Silences:
         if signs.overdue and (work := signs.sign(now)):
             return silence._replace(deadline=max(silence.deadline, self._startup_timeout), work=work)
         return silence
+
+    def _was_rare_work(self, last: Silence, seen: Observation) -> bool:
+        """Whether a gap that has ended need not be learned, because signs of work will cover it next time too.
+
+        A longer deadline would only delay the verdict on a hang. Reading signs has a cost, though, so work that
+        comes every few steps is learned.
+        """
+        if not (last.learned and last.work):
+            return False
+        history = self._history(last.activity, seen)
+        before, self._worked_at = self._worked_at, (last.activity.phase, history)
+        return before[0] != last.activity.phase or history - before[1] >= _RARE
 
     def _learn(self, last: Silence, for_peers: bool, seen: Observation, now: float, pauses: Pauses) -> None:
         phase, began = last.activity.phase, last.activity.progress_at
