@@ -16,18 +16,32 @@ from heartbeat.worker.record.folder import open_record, writer_of
 LOCK = ".agent.lock"
 _PRIVATE = "run-"
 _NEW_FOR = 60.0
+_OF_THE_WHOLE_HOST = tuple(map(Path, ("/tmp", "/var/tmp", "/dev/shm", "/run/lock")))
 
 
 def claim(folder: Path) -> None:
     """Lock the folder until this process ends."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        _make(folder)
         lock = try_lock(folder / LOCK)
     except OSError as error:
         why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise UsageError(f"cannot use {folder}: {why}; give --dir a writable folder") from None
     if lock is None:
         raise UsageError(f"another agent watches {folder}; stop it, or give this one its own --dir")
+
+
+def _make(folder: Path) -> None:
+    """A folder of root's would shut out the workers of a pod, so in a shared volume it is as open as the volume."""
+    if folder.is_dir():
+        return
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    around = folder.resolve().parent
+    volume = around.stat()
+    if os.geteuid() == 0 and volume.st_mode & 0o022 and around not in _OF_THE_WHOLE_HOST:
+        with contextlib.suppress(PermissionError):  # Without CAP_CHOWN.
+            os.chown(folder, -1, volume.st_gid)
+        folder.chmod(volume.st_mode & 0o7777)
 
 
 def make_private() -> Path:

@@ -155,6 +155,8 @@ def _detail(batch: list[Worker]) -> Text:
         parts.append(plain(f"in {first.phase}" if in_phase else first.reason, "dim"))
     if len(batch) == 1 and first.location and first.location not in first.reason:
         parts.append(plain(f"at {first.location}"))
+    if len(batch) == 1:
+        parts += [plain(cause.sentence) for cause in first.causes if cause.sentence not in first.reason]
     if restarts := sum(worker.restarts for worker in batch):
         parts.append(plain(count(restarts, "restart")))
     if len(batch) == 1:

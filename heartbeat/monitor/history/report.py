@@ -32,7 +32,8 @@ def report(incident: Incident) -> str:
 def _worker(worker: Worker) -> str:
     facts = {"host": worker.host, "pid": worker.pid, "step": worker.step, "phase": worker.phase}
     known = ", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, ""))
-    return f"  {worker.name} {worker.state} ({known}): {worker.reason}"
+    causes = (cause.sentence for cause in worker.causes if cause.sentence not in worker.reason)
+    return f"  {worker.name} {worker.state} ({known}): {'; '.join([worker.reason, *causes])}"
 
 
 def _stacks(stacks: Stacks) -> Iterator[str]:
