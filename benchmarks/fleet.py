@@ -3,7 +3,8 @@
     python benchmarks/fleet.py --agents 2048 --workers 8 --first-port 10000
 
 The workers are the ranks of one job, and their steps advance on every ping. Each port also answers
-grpc.health.v1, and with `--workers 0` nothing else. SIGUSR1 prints, as a line of JSON, what came since the last.
+grpc.health.v1, and with `--workers 0` nothing else. With `--report-to` they open no ports, and dial that monitor as
+sidecars do. SIGUSR1 prints, as a line of JSON, what came since the last.
 """
 
 import argparse
@@ -19,12 +20,15 @@ from typing import Any
 
 import grpc
 
+from heartbeat.agent.dialler import Dialler
 from heartbeat.agent.service import PingService
+from heartbeat.core.errors import UnavailableError
 from heartbeat.core.model.observation import Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import State
 from heartbeat.rpc import standard
 from heartbeat.rpc.codec import STATE_NUMBERS
+from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard
 from heartbeat.rpc.server import StatusError, build_server
 from heartbeat.system.loop import LoopThread
@@ -127,10 +131,15 @@ def reports_of(number: int, options: argparse.Namespace) -> list[Report]:
     ]
 
 
+async def refuse(method: str, request: bytes) -> Any:
+    raise UnavailableError("a simulated agent takes no calls")
+
+
 async def serve(options: argparse.Namespace, tally: Tally) -> None:
     agents, servers = [], []
     guard = Guard(f"127.0.0.1:{options.first_port}")
     guard.close()
+    access = Access(token_file=options.token_file)
     for index in range(options.agents):
         number = options.first_agent + index
         agent = Agent(number, reports_of(number, options), tally)
@@ -138,6 +147,9 @@ async def serve(options: argparse.Namespace, tally: Tally) -> None:
         if options.workers:
             services[pb.DESCRIPTOR.services_by_name["HeartbeatService"]] = [agent]
         agents.append(agent)
+        if options.report_to:
+            Dialler(options.report_to, access, agent, refuse, name=f"node{number}:7411").start()
+            continue
         servers.append(build_server(f"127.0.0.1:{options.first_port + index}", guard, services))
     for server in servers:
         await server.start()
@@ -169,6 +181,8 @@ def main() -> None:
     )
     parser.add_argument("--resets", type=float, default=0, help="streams that break each second")
     parser.add_argument("--seconds", type=float, default=7200, help="stop after this long")
+    parser.add_argument("--report-to", metavar="ADDRESS", help="dial this monitor, which has --accept")
+    parser.add_argument("--token-file", help="the monitor's, unless it is this user's on loopback")
     raise_open_file_limit()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tally, options = Tally(), parser.parse_args()

@@ -148,6 +148,10 @@ class Agent:
             entry.held_until = time.monotonic() + seconds if seconds > 0 else -math.inf
         self.poll()
 
+    async def forget(self, group: str, workers: Sequence[str]) -> None:
+        self.table.forget(self._select(group, workers))
+        self.poll()
+
     def _select(self, group: str, workers: Sequence[str]) -> list[LocalWorker]:
         self.refresh()
         if entries := self.table.select(group, set(workers)):

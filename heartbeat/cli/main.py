@@ -30,6 +30,7 @@ COMMANDS = {
     "availability": "heartbeat.cli.commands.availability:availability",
     "hold": "heartbeat.cli.commands.hold:hold",
     "shutdown": "heartbeat.cli.commands.shutdown:shutdown",
+    "forget": "heartbeat.cli.commands.forget:forget",
     "beat": "heartbeat.cli.commands.beat:beat",
     "check-config": "heartbeat.cli.commands.check_config:check_config",
     "demo": "heartbeat.cli.commands.demo:demo",

@@ -30,6 +30,9 @@ CheckpointInterval = Annotated[
 PreemptSignal = Annotated[
     str | None, option("--preempt-signal", "Drain the workers on this signal, such as USR1.", "SIGNAL")
 ]
+ReportTo = Annotated[
+    list[str] | None, option("--report-to", "Join this monitor, which has --accept. Repeatable.", "ADDRESS")
+]
 DrainGroup = Annotated[
     bool, option("--drain-group", "When a worker here is told to stop, drain its whole group.")
 ]
@@ -50,6 +53,7 @@ def source_options(command: str) -> OptionGroup:
 
 
 def _daemon_options(
+    report_to: ReportTo = None,
     retention: options.Retention = None,
     confirm_after: options.ConfirmAfter = None,
     listen: options.Listen = None,
@@ -60,6 +64,8 @@ def _daemon_options(
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     tls_client_ca: options.TlsClientCa = None,
+    tls_ca: options.TlsCa = None,
+    tls_server_name: options.TlsServerName = None,
     insecure: options.Insecure = False,
     log_format: options.LogFormatOption = None,
 ) -> DaemonOptions:
@@ -71,7 +77,11 @@ def _daemon_options(
         tls_cert=tls_cert,
         tls_key=tls_key,
         tls_client_ca=tls_client_ca,
+        # Their variables may be set for the client commands, and must not fail a sidecar that calls nobody.
+        tls_ca=tls_ca if report_to else None,
+        tls_server_name=tls_server_name,
         insecure=insecure,
+        report_to=report_to or (),
         retention=duration(retention, "--retention"),
         confirm_after=duration(confirm_after, "--confirm-after", allow_zero=True),
         history_retention=duration(history_retention, "--history-retention"),

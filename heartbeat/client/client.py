@@ -213,10 +213,14 @@ class Client:
             )
         return outcome
 
+    def forget(self, name: Names = (), *, group: str = "") -> Outcome:
+        """Stop listing workers that have ended or are unreachable: the named ones, or all such of a group."""
+        return self._act("Forget", monitor_pb2.ForgetRequest(), *self._route(name, group))
+
     def _act(
         self,
         method: str,
-        request: monitor_pb2.HoldRequest | monitor_pb2.ShutdownRequest,
+        request: monitor_pb2.HoldRequest | monitor_pb2.ShutdownRequest | monitor_pb2.ForgetRequest,
         group: str,
         routes: dict[Server, tuple[str, ...]],
     ) -> Outcome:

@@ -11,12 +11,14 @@ from typing import Any, Literal
 
 import grpc
 
+from heartbeat.agent.service import PingService
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.view import Event, Kind, as_json
 from heartbeat.core.parsing.targets import parse_address
+from heartbeat.daemon.reporting import Reporting
 from heartbeat.daemon.state_dir import claim_state_dir, coordinator_id
 from heartbeat.monitor.api.health import HealthService
 from heartbeat.monitor.api.service import MonitorService
@@ -30,7 +32,7 @@ from heartbeat.rpc.server import build_server
 from heartbeat.rpc.tls import ServerTls
 from heartbeat.system import addresses, logs
 from heartbeat.system.logs import log
-from heartbeat.v1 import heartbeat_pb2, monitor_pb2
+from heartbeat.v1 import heartbeat_pb2, join_pb2, monitor_pb2
 
 Role = Literal["run", "agent", "monitor"]
 
@@ -48,9 +50,11 @@ class DaemonOptions:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
-    tls_ca: Path | None = None  # This and the next are for a monitor's calls to its targets.
+    tls_ca: Path | None = None  # This and the next are for the calls that it makes itself.
     tls_server_name: str | None = None
     insecure: bool = False
+    accept: bool = False  # A monitor lets sidecars join.
+    report_to: Sequence[str] = ()  # The monitors that a sidecar joins.
     retention: float | None = None
     confirm_after: float | None = None
     history_retention: float | None = None
@@ -65,9 +69,9 @@ def configure_log(role: Role, options: DaemonOptions) -> None:
 class Daemon:
     """Making one checks and reserves everything, so that bad input is an error before anything starts."""
 
-    def __init__(self, role: Role, options: DaemonOptions, port_offset: int = 0) -> None:
+    def __init__(self, role: Role, options: DaemonOptions, port_offset: int = 0, group: str = "") -> None:
         configure_log(role, options)
-        self._role = role
+        self._role, self._options = role, options
         tls = None
         if options.tls_cert or options.tls_key or options.tls_client_ca:
             tls = ServerTls(options.tls_cert, options.tls_key, options.tls_client_ca)
@@ -79,11 +83,18 @@ class Daemon:
             tls_key=options.tls_key if calls_with_tls else None,
             tls_server_name=options.tls_server_name,
         )
+        self._reporting = Reporting(options.report_to, access, group)
         protected = bool(options.insecure or options.token_file or options.tls_client_ca)
         self._reserved = self._listen(options.listen, "--listen", DEFAULT_PORT, port_offset, protected)
         self._http = self._listen(options.http, "--http", DEFAULT_HTTP_PORT, port_offset, protected)
         self.address = addresses.bound_address(self._reserved)
         self.http = addresses.bound_address(self._http)
+        if options.accept and not (
+            options.token_file or options.tls_client_ca or addresses.is_loopback(self.address)
+        ):
+            raise UsageError(
+                "--accept beyond loopback needs --token-file or --tls-client-ca, also with --insecure"
+            )
         self.guard = Guard(self.address, access.given_token, tls)
         self.state_dir, self._lock = claim_state_dir(options.state_dir, role, self.address)
         history = History(
@@ -104,7 +115,7 @@ class Daemon:
         self.web = WebServer(self.monitor, self.guard)
         self._server: grpc.aio.Server | None = None
 
-    async def start(self, pings: object | None = None) -> None:
+    async def start(self, pings: PingService | None = None) -> None:
         """`pings` is the agent's part of HeartbeatService."""
         service = MonitorService(self.monitor)
         services: dict[Any, list[object]] = {
@@ -114,17 +125,22 @@ class Daemon:
         }
         self.monitor.events.listen(self._log)
         await self.monitor.start()
+        if self._options.accept:
+            services[join_pb2.DESCRIPTOR.services_by_name["JoinService"]] = [self.monitor.accept(self.guard)]
         self._reserved.close()  # gRPC cannot be handed a socket.
         self._server = build_server(self.address, self.guard, services)
         await self._server.start()
         await self.web.start(self._http)
         log.info("%s: gRPC on %s, status page on http://%s/", self._role, self.address, self.http)
+        if pings is not None:
+            self._reporting.start(pings, service.serve_joined, self.address)
         # What was imported stays for good, and a full collection that skips it is a much shorter pause.
         gc.freeze()
 
     async def stop(self) -> None:
         self._health.close()
         try:
+            await self._reporting.close()
             await self.monitor.stop()
             await self.web.stop()
             if self._server is not None:
@@ -147,12 +163,16 @@ class Daemon:
             address = _shifted(address, offset, flag)
         check_exposure(address, flag, protected=protected)
         try:
-            return addresses.listen(address, flag)
+            listener = addresses.listen(address, flag)
+            if address.endswith(":0") and self._role == "run" and not self._options.report_to:
+                log.warning("%s is %s", flag, addresses.bound_address(listener))  # Other roles always log it.
+            return listener
         except addresses.AddressTakenError:
-            if given is not None or self._role != "run":
+            if given is not None or not (self._role == "run" or self._options.report_to):
                 raise
         listener = addresses.listen("127.0.0.1:0", flag)
-        log.warning("%s is taken, so %s is %s", address, flag, addresses.bound_address(listener))
+        if not self._options.report_to:  # Else nobody needs to know the port.
+            log.warning("%s is taken, so %s is %s", address, flag, addresses.bound_address(listener))
         return listener
 
     def _log(self, events: Sequence[Event]) -> None:

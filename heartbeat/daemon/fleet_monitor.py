@@ -21,7 +21,7 @@ from heartbeat.system.loop import LoopThread
 from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_running
 
-_DAEMON_KEYS = [field.name for field in dataclasses.fields(DaemonOptions)]
+_DAEMON_KEYS = [field.name for field in dataclasses.fields(DaemonOptions) if field.name != "report_to"]
 AT_START_ONLY = [key for key in _DAEMON_KEYS if key not in ("retention", "confirm_after", "log_format")]
 _LONGEST_STOP = 20.0
 _LONGEST_LOAD = 60.0  # A file at the size limit takes many seconds to parse.
@@ -77,9 +77,9 @@ class FleetMonitor:
     def _read(self, known: Config | None) -> Config:
         config = load_config(self._path, self._flags)
         sources = config.sources()
-        if not sources and not config.fixed_targets():
+        if not sources and not config.fixed_targets() and not config.accept:
             raise UsageError(
-                "there is nothing to watch; give a TARGET, --targets-file, --dns, --dns-srv or --http-sd"
+                "there is nothing to watch; give a TARGET, --targets-file, --dns, --dns-srv, --http-sd or --accept"
             )
         # A file that is new to us has no last good list to fall back on. An empty one may be filled later.
         old = {spec.where for spec in known.sources()} if known else set()

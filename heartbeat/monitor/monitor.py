@@ -23,6 +23,7 @@ from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
 from heartbeat.monitor.incidents.tracker import Incidents
 from heartbeat.monitor.links import commands
+from heartbeat.monitor.links.acceptor import Acceptor
 from heartbeat.monitor.links.context import Hooks, LinkContext
 from heartbeat.monitor.links.local import LocalAgent
 from heartbeat.monitor.links.remote import RemoteAgent
@@ -32,6 +33,7 @@ from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.control import AgentControl
 from heartbeat.rpc.credentials import Access
+from heartbeat.rpc.guard import Guard
 from heartbeat.system.logs import Repeats
 from heartbeat.system.loop import cancel, paced
 from heartbeat.system.tasks import keep_running
@@ -75,7 +77,7 @@ class Monitor:
         self._repeats = Repeats()
         self._settling = False
         self._tasks: list[asyncio.Task[None]] = []
-        context = LinkContext(
+        self._context = LinkContext(
             membership=self._membership,
             changed=self._settle_soon,
             access=access,
@@ -84,7 +86,7 @@ class Monitor:
             pauses=Pauses(now, TICK),
             hooks=hooks,
         )
-        self._watchdog = PingLoop(context, self._tuning_of, self._restore)
+        self._watchdog = PingLoop(self._context, self._tuning_of, self._restore)
 
     async def start(self) -> None:
         await self.incidents.start()
@@ -105,6 +107,12 @@ class Monitor:
 
     def watch(self, targets: Iterable[Target]) -> None:
         self._watchdog.watch(targets)
+
+    def accept(self, guard: Guard) -> Acceptor:
+        """Let sidecars join. Call it after `start`, and serve the result as JoinService."""
+        acceptor = Acceptor(self._watchdog, self._context, self.history, guard)
+        self._tasks.append(keep_running(acceptor.keep_up, "the review of joined sidecars"))
+        return acceptor
 
     def configure(self, tuning: Tuning, groups: Mapping[str, Tuning] | None = None) -> None:
         self._tuning, self._tunings = tuning, groups or {}
@@ -182,6 +190,20 @@ class Monitor:
         self._note_about(entries, f"held for {spell(seconds)}" if seconds else "no longer held")
         await self.events.flush()
         return [entry.name for entry in entries], _errors(results)
+
+    async def forget(self, group: str, workers: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The workers that were dropped, and a line for named ones that still run."""
+        found = commands.find(self.scheduler, group, workers)
+        entries = [entry for entry in found if commands.is_gone(entry)]
+        running = [entry.name for entry in found if workers and not commands.is_gone(entry)]
+        self._membership.forget(entries, "forgotten on request", time.monotonic())
+        self._settle()
+        # So that they do not come back when we restart. An agent that cannot be told has gone, or is too old.
+        ended = [entry for entry in entries if entry.ended]
+        await commands.fan_out(ended, self._reach, lambda agent, *whom: agent.forget(*whom))
+        await self.events.flush()
+        errors = [f"{fold(running)}: still running; use 'heartbeat shutdown' or 'heartbeat hold'"]
+        return [entry.name for entry in entries], errors if running else []
 
     def _note_about(self, entries: Sequence[Entry], what: str) -> None:
         if entries:

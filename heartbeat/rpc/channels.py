@@ -34,8 +34,10 @@ def open_channel(address: str, access: Access) -> grpc.Channel:
     return grpc.secure_channel(target, channel_credentials(access.certificates), options)
 
 
-def open_aio_channel(address: str, access: Access) -> grpc.aio.Channel:
+def open_aio_channel(address: str, access: Access, connect_timeout: float | None = None) -> grpc.aio.Channel:
     target, options = _arguments(address, access)
+    if connect_timeout is not None:  # That is what this option sets, whatever its name says.
+        options = [*options, ("grpc.min_reconnect_backoff_ms", round(connect_timeout * 1000))]
     if access.certificates is None:
         return grpc.aio.insecure_channel(target, options)
     return grpc.aio.secure_channel(target, channel_credentials(access.certificates), options)

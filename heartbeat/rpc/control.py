@@ -18,3 +18,6 @@ class AgentControl(Protocol):
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> None:
         """Zero seconds release the hold."""
+
+    async def forget(self, group: str, workers: Sequence[str]) -> None:
+        """Stop reporting those of these workers that have ended."""

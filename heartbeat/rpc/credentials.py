@@ -30,6 +30,7 @@ class Access:
         self._file = TokenFile(Path(token_file)) if token_file and token is None else None
         paths = [Path(path) if path else None for path in (tls_ca, tls_cert, tls_key)]
         self.certificates = Certificates(*paths) if any(paths) else None
+        self.has_client_certificate = bool(tls_cert)
         self.server_name = tls_server_name
 
     @classmethod
@@ -53,6 +54,9 @@ class Access:
         """The address to connect to, which is the one that an automatic token was recorded for."""
         return address if self.given else pinned(address)
 
+    def token_for(self, address: str) -> str | None:
+        return self._token or (self._file.token() if self._file else automatic_token(self.route(address)))
+
     def metadata(self, address: str) -> Metadata:
-        token = self._token or (self._file.token() if self._file else automatic_token(self.route(address)))
+        token = self.token_for(address)
         return (("authorization", f"Bearer {token}"),) if token else ()

@@ -23,6 +23,9 @@ class Guard:
         self.private = token_file is not None or self._mutual
         self._source = token_file or AutomaticToken(address)
 
+    def token(self) -> str:
+        return self._source.token()
+
     def accepts(self, authorization: str | None) -> bool:
         scheme, _, token = (authorization or "").partition(" ")
         given = token.strip().encode("utf-8", "replace")

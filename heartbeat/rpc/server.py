@@ -22,11 +22,12 @@ _OPEN_SERVICES = {service.full_name for service in (standard.HEALTH, *standard.R
 # Any method that is not named here needs credentials, so a new one is closed until someone opens it.
 _READS = {"Ping", "PingStream", "ListWorkers", "GetWorker", "ListGroups", "WatchEvents", "ListAvailability"}
 _CALLS_AT_ONCE = 4096
+# It checks credentials in a handshake of its own, and reads its stream itself, as bytes.
+_JOIN = "heartbeat.v1.JoinService"
 
 _OPTIONS = [
     # Otherwise a second daemon binds the same port without a word.
     ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     ("grpc.max_concurrent_streams", 128),
     ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),
@@ -40,6 +41,8 @@ _OPTIONS = [
     ("grpc.max_connection_idle_ms", 600_000),
     ("grpc.server_handshake_timeout_ms", 20_000),
 ]
+# gRPC cancels calls when more than a thousand wait for the loop to take them.
+_BACKLOG_OPTIONS = ("grpc.server.max_pending_requests", "grpc.server.max_pending_requests_hard_limit")
 
 
 class StatusError(HeartbeatError):
@@ -62,7 +65,14 @@ def build_server(
     address: str, guard: Guard, services: Mapping[ServiceDescriptor, list[object]]
 ) -> grpc.aio.Server:
     """Serves each method from the first of its service's objects that has it. Call it on the loop."""
-    server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_CALLS_AT_ONCE)
+    longest, calls = limits.REQUEST_BYTES, _CALLS_AT_ONCE
+    options = _OPTIONS
+    if any(service.full_name == _JOIN for service in services):
+        # Each sidecar holds one call, and sends its replies as requests. All may dial in the same moment.
+        longest, calls = limits.REPLY_BYTES, calls + limits.TARGETS
+        options = [*options, *((name, calls) for name in _BACKLOG_OPTIONS)]
+    options = [*options, ("grpc.max_receive_message_length", longest)]
+    server = grpc.aio.server(options=options, maximum_concurrent_rpcs=calls)
     repeats = Repeats()
     reflection: list[object] = [ReflectionService([*services, *standard.REFLECTION])]
     for service, servicers in {**services, **dict.fromkeys(standard.REFLECTION, reflection)}.items():
@@ -87,8 +97,10 @@ class _Method:
     ) -> None:
         self._method, self._body, self._guard, self._repeats = method, body, guard, repeats
         self._request_class = message_factory.GetMessageClass(method.input_type)
-        self._open = method.containing_service.full_name in _OPEN_SERVICES or (
-            method.name in _READS and not guard.private
+        self._open = (
+            method.containing_service.full_name == _JOIN
+            or method.containing_service.full_name in _OPEN_SERVICES
+            or (method.name in _READS and not guard.private)
         )
 
     def handler(self) -> Any:
@@ -125,6 +137,9 @@ class _Method:
         return await context.abort(code, details, ((DAEMON_MARK, "1"),))
 
     def _parse(self, data: bytes) -> Message:
+        if len(data) > limits.REQUEST_BYTES:
+            message = f"the request is over the limit of {limits.REQUEST_BYTES // 2**20} MiB"
+            raise StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         try:
             return self._request_class.FromString(data)
         except (DecodeError, UnicodeError):

@@ -21,6 +21,7 @@ def monitor(
             help="Agents or gRPC health servers: HOST[:PORT][/SERVICE], a host list, or unix:PATH.",
         ),
     ] = None,
+    accept: Annotated[bool, option("--accept", "Let sidecars join with --report-to.")] = False,
     config: Annotated[
         Path | None, option("--config", "YAML file with any of these options, groups and rules.", "FILE")
     ] = None,
@@ -100,6 +101,7 @@ def monitor(
 
     \b
     Examples:
+      heartbeat monitor --accept --listen 0.0.0.0:7411 --token-file token
       heartbeat monitor node1 node2:7412 etcd:2379
       heartbeat monitor 'node[01-16]:[7411-7418]'
       heartbeat monitor --targets-file targets.json

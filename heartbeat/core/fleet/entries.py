@@ -17,6 +17,8 @@ from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, 
 Key = tuple[str, str]  # Group and name.
 Reports = Mapping[str, Report]  # By incarnation.
 
+_NONE: frozenset[str] = frozenset()
+
 
 class Sample:
     """One reply. Most are replaced by the next before anyone looks, so it is read only on demand."""
@@ -51,6 +53,9 @@ class WatchedTarget:
         self.has_answered = False  # Ever, also before the monitor restarted.
         self.is_twin = False  # Its agent is listed through another address.
         self.advice_is_stale = True
+        self.forgotten: frozenset[str] = (
+            _NONE  # Ended incarnations that it still reports, and we do not list.
+        )
 
     @property
     def own_incarnation(self) -> str:

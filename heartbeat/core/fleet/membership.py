@@ -8,6 +8,7 @@ from heartbeat.core import limits
 from heartbeat.core.fleet.entries import Entry, Sample, WatchedTarget
 from heartbeat.core.fleet.mass_loss import MassLoss
 from heartbeat.core.fleet.naming import name_for
+from heartbeat.core.fleet.recurrence import late_at, missed_run
 from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
@@ -39,12 +40,14 @@ class Membership:
                 entry.expires_at = None
         return watched
 
-    def unwatch(self, watched: WatchedTarget, now: float) -> None:
+    def unwatch(self, watched: WatchedTarget, now: float, *, keep_ended: bool = False) -> None:
         """Scaling down is not failing: only workers that had failed stay, until their retention is over."""
         watched.wanted = False
         self._regained(watched, now)
         self._release(watched)
         for entry in list(watched.entries.values()):
+            if keep_ended and entry.ended:
+                continue
             state = entry.shown.state if entry.shown and not entry.ended else entry.report.state
             if state in FAILING and watched.has_answered:
                 kept_until = now + self._retention(entry.group)
@@ -53,7 +56,7 @@ class Membership:
                     min(entry.expires_at, kept_until) if entry.ended and entry.expires_at else kept_until,
                 )
             else:
-                self._remove(entry, "its target was removed", now)
+                self._remove(entry, "its agent has left" if keep_ended else "its target was removed", now)
         self._forget_if_empty(watched)
 
     def restore(self, watched: WatchedTarget, saved: Member, now: float) -> None:
@@ -62,9 +65,9 @@ class Membership:
             return
         entry = Entry(saved.name, watched, saved.report, saved.seen_at)
         if entry.ended:
-            if saved.since + self._retention(saved.report.group) <= now:
+            if (until := self._listed_until(entry, saved.since)) <= now and not saved.report.expect_every:
                 return
-            self._expire_at(entry, saved.since + self._retention(saved.report.group))
+            self._expire_at(entry, until)
         elif saved.verdict.state is State.UNREACHABLE:
             watched.outage = Outage(State.UNREACHABLE, saved.verdict.reason, saved.since)
         entry.restarts, entry.stale = saved.restarts, not entry.ended
@@ -107,6 +110,8 @@ class Membership:
         else:
             self._agents[incarnation] = watched
         reports = watched.sample.reports
+        if watched.forgotten:
+            watched.forgotten = watched.forgotten.intersection(reports)
         for report in sorted(reports.values(), key=lambda report: report.state not in ENDED):
             self._take(watched, report, now)
         for entry in [entry for known, entry in watched.entries.items() if known not in reports]:
@@ -129,7 +134,8 @@ class Membership:
         for entry in living:
             entry.stale, entry.expires_at = False, None
             self.scheduler.touch(entry)
-        if not living and not watched.closed:
+        # A sidecar that joined is done with once others have taken its workers' places.
+        if not living and not watched.closed and not (before and watched.target.joined):
             target = watched.target
             own = Report(
                 name=target.name,
@@ -148,6 +154,19 @@ class Membership:
             entry.held_until = until
             self._timed.add(entry)
             self.scheduler.touch(entry)
+
+    def forget(self, entries: Iterable[Entry], reason: str, now: float) -> None:
+        """Stop listing workers. A target that is left with none stays quiet until it answers again."""
+        targets = set()
+        for entry in entries:
+            targets.add(watched := entry.watched)
+            if entry.ended:
+                watched.forgotten |= {entry.report.incarnation}
+            self._remove(entry, reason, now)
+        for watched in targets:
+            if watched.outage and all(entry.ended for entry in watched.entries.values()):
+                watched.closed = True
+                self._regained(watched, now)
 
     def drain(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -168,6 +187,10 @@ class Membership:
                     self._update(
                         entry, replace(entry.report, state=State.CRASHED, reason=_LOST, state_age=0), now
                     )
+                elif entry.report.expect_every and entry.report.state is State.FINISHED:
+                    restarts = entry.restarts
+                    self._hand_over(entry, entry.watched, missed_run(entry.report, entry.seen_at, now), now)
+                    entry.restarts = restarts
                 else:
                     self._remove(entry, "its retention is over", now)
             elif entry.expires_at is None and entry.held_until is None:
@@ -180,7 +203,9 @@ class Membership:
                 self._update(entry, report, now)
                 return
             self._remove(entry, f"now listed as {report.name} in {report.group}", now)
-        if report.state in ENDED and report.state_age >= self._retention(report.group):
+        if report.state in ENDED and (
+            report.state_age >= self._retention(report.group) or report.incarnation in watched.forgotten
+        ):
             return
         if (name := name_for(self.scheduler, watched, report, now)) is None:
             return
@@ -218,7 +243,7 @@ class Membership:
         if report.drains_group and not entry.drain:
             self._spread_drain(entry, now)
         if entry.ended:
-            self._expire_at(entry, now - report.state_age + self._retention(entry.group))
+            self._expire_at(entry, self._listed_until(entry, now - report.state_age))
         else:
             entry.expires_at = None
         if entry.stale or not shown or shown.state in OUT_OF_TOUCH or before.essence() != report.essence():
@@ -256,6 +281,11 @@ class Membership:
             ]
             for entry in unlisted[:extra]:
                 self._remove(entry, "its agent has too many workers to keep it", now)
+
+    def _listed_until(self, entry: Entry, ended_at: float) -> float:
+        if entry.report.expect_every:
+            return late_at(entry.report, entry.seen_at)
+        return ended_at + self._retention(entry.group)
 
     def _expire_at(self, entry: Entry, time: float) -> None:
         entry.expires_at = time

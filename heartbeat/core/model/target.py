@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 DEFAULT_PORT = 7411
 DEFAULT_HTTP_PORT = 7511
+JOINED = "joined/"  # Begins the address of a sidecar that dials the monitor. No host has such a name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,10 @@ class Target:
     def key(self) -> str:
         """Equal for two spellings of one target."""
         return self.address if self.service is None else f"{self.address}/{self.service}"
+
+    @property
+    def joined(self) -> bool:
+        return self.address.startswith(JOINED)
 
     @property
     def host(self) -> str:

@@ -86,6 +86,10 @@ class WorkerTable:
         listed = (entry for entry in self.entries.values() if entry.report is not None)
         return [e for e in listed if group in ("", e.key[0]) and (not names or e.key[1] in names)]
 
+    def forget(self, entries: Iterable[LocalWorker]) -> None:
+        """Drop those that have ended, before their retention is over."""
+        self._drop([entry for entry in entries if not entry.live])
+
     def excuse(self, reason: str, until: float, *, by_hangup: bool = False) -> None:
         """A signal was passed on to the workers: one that it ends before `until` is finished, not crashed."""
         self._expected = ExpectedEnd(reason, until, by_hangup)

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import math
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from heartbeat.core import limits
 from heartbeat.core.errors import UnavailableError, UsageError
@@ -16,6 +17,7 @@ from heartbeat.core.text import printable
 from heartbeat.monitor.events import TooManySubscribers
 from heartbeat.monitor.links import commands
 from heartbeat.monitor.monitor import Monitor
+from heartbeat.rpc import methods
 from heartbeat.rpc.codec import FLAGS, STATES, decode, encode
 from heartbeat.rpc.server import StatusError
 from heartbeat.system.loop import paced
@@ -120,6 +122,23 @@ class MonitorService:
         rule = printable(request.rule, limits.NAME_LENGTH)
         told, errors = await self._monitor.shutdown(request.group, request.workers, grace, exit_code, rule)
         return pb.ShutdownResponse(workers=told, errors=errors)
+
+    async def Forget(self, request: pb.ForgetRequest, context: Any) -> pb.ForgetResponse:
+        forgotten, errors = await self._monitor.forget(request.group, request.workers)
+        return pb.ForgetResponse(workers=forgotten, errors=errors)
+
+    async def serve_joined(self, method: str, data: bytes) -> Message:
+        """Answer a call that came over this sidecar's own connection to a monitor."""
+        calls: dict[str, tuple[Callable[..., Awaitable[Message]], type[Message]]] = {
+            methods.GET_STACKS: (self.GetStacks, heartbeat_pb2.GetStacksRequest),
+            methods.HOLD: (self.Hold, pb.HoldRequest),
+            methods.SHUTDOWN: (self.Shutdown, pb.ShutdownRequest),
+            methods.FORGET: (self.Forget, pb.ForgetRequest),
+        }
+        if method not in calls:
+            raise UnavailableError("the sidecar does not offer this call; upgrade it")
+        body, request_class = calls[method]
+        return await body(request_class.FromString(data), None)
 
     async def ListIncidents(self, request: pb.ListIncidentsRequest, context: Any) -> pb.ListIncidentsResponse:
         with _needs_the_store():

@@ -115,6 +115,7 @@ class Config(GroupConfig, frozen=True, rename="kebab"):
     tls_ca: Path | None = None
     tls_server_name: str | None = None
     insecure: bool = False
+    accept: bool = False
 
     def tunings(self) -> tuple[Tuning, dict[str, Tuning]]:
         fleet = self.over(Tuning())

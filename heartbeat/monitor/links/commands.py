@@ -9,6 +9,7 @@ from heartbeat.core.errors import HeartbeatError, NotFoundError, UsageError
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
 from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import State
 from heartbeat.core.text import fold, quote
 from heartbeat.rpc.control import AgentControl
 
@@ -41,6 +42,14 @@ def find(scheduler: Scheduler, group: str, names: Sequence[str]) -> list[Entry]:
             raise UsageError(f"{quote(name)} is in several groups ({groups}); add --group")
         entries += found
     return entries
+
+
+def is_gone(entry: Entry) -> bool:
+    """Whether it has ended, or nothing more can be heard of it."""
+    outage = entry.watched.outage
+    return (
+        entry.ended or not entry.watched.wanted or (outage is not None and outage.state is State.UNREACHABLE)
+    )
 
 
 async def fan_out(

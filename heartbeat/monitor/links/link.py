@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from google.protobuf.message import Message
 
 from heartbeat.core.model.states import State
-from heartbeat.rpc.outages import CallFailure
+from heartbeat.rpc.outages import CallFailure, OutageKind
 
 NextRequest = Callable[[], Awaitable[bytes]]
 TakeReply = Callable[[bytes], Awaitable[None] | None]  # If it returns an awaitable, reading waits for that.
@@ -42,9 +42,19 @@ class Connection(ABC):
 class Link(ABC):
     """The source of one target's connections."""
 
+    no_connection = CallFailure.of(OutageKind.TIMED_OUT)  # The failure if `connect` takes too long.
+
     @abstractmethod
     async def connect(self) -> Connection: ...
 
     @abstractmethod
     async def refuses(self, timeout: float) -> bool:
         """Whether it is certain that nothing is there. It waits for as long as the network path is down."""
+
+    def is_worth_trying(self) -> bool:
+        """Whether `connect` should be called at the session's next turn."""
+        return True
+
+    def is_excused(self) -> bool:
+        """Whether having no connection now says nothing against the target."""
+        return False

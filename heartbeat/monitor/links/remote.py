@@ -45,6 +45,10 @@ class RemoteAgent:
         if errors := (await self._call(methods.HOLD, request, monitor_pb2.HoldResponse)).errors:
             raise UnavailableError(errors[0])
 
+    async def forget(self, group: str, workers: Sequence[str]) -> None:
+        request = monitor_pb2.ForgetRequest(group=group, workers=workers)
+        await self._call(methods.FORGET, request, monitor_pb2.ForgetResponse)
+
     async def _call(self, method: str, request: Message, response: type[M], timeout: float = _TIMEOUT) -> M:
         try:
             return response.FromString(await self._connection.call(method, request, timeout))

@@ -47,7 +47,7 @@ class Session:
         self._path_test: asyncio.Task[None] | None = None
         self._path_tested_for = 0.0  # The `_asked_at` of that ping.
         self._turn: asyncio.Future[bytes] | None = None
-        self._shaking_hands = self._answering = False
+        self._connecting = self._shaking_hands = self._answering = False
         self._asked_at = 0.0
         self._failures = 0
         self._failing_since = 0.0
@@ -67,6 +67,17 @@ class Session:
         self._ask()
         self.task = spawn(self._run(), "a session")
 
+    def reconnect(self) -> None:
+        """The link has a new connection, which replaces any that is in use."""
+        if self.task is None:
+            self.connect()
+        elif not self._connecting:
+            self._answering = False
+            self.task.cancel()
+            self._context.unconnected[self] = None
+        elif self in self._context.waiting:
+            self._asked_at = self._context.pauses.awake(time.monotonic())
+
     def ping(self) -> None:
         turn, conversation = self._turn, self.conversation
         if turn is None or turn.done() or self in self._context.waiting:
@@ -80,7 +91,7 @@ class Session:
     def check(self, awake: float) -> None:
         """Judge the wait so far."""
         waited, timeout = awake - self._asked_at, self.conversation.tuning.ping_timeout
-        if waited < timeout:
+        if waited < timeout or (self._connecting and self.link.is_excused()):
             return
         if self._answering and waited >= self._detector.test_path_after(timeout):
             self._begin_path_test()
@@ -93,7 +104,8 @@ class Session:
 
     def _give_up(self) -> None:
         if self.task is not None:
-            self._failed(CallFailure.of(OutageKind.TIMED_OUT), "timeout")
+            failure = self.link.no_connection if self._connecting else CallFailure.of(OutageKind.TIMED_OUT)
+            self._failed(failure, "timeout")
             self.task.cancel()
             self._context.unconnected[self] = None  # No backoff: the wait itself was long enough.
 
@@ -166,7 +178,11 @@ class Session:
         likely_down = self._failures == 1 or self._last_failure in _LIKELY_DOWN
         if likely_down and await self.link.refuses(self.conversation.tuning.ping_timeout):
             raise BrokenError(CallFailure.of(OutageKind.REFUSED))
-        connection = await self.link.connect()
+        self._connecting = True
+        try:
+            connection = await self.link.connect()
+        finally:
+            self._connecting = False
         self._shaking_hands = True
         try:
             # A channel reconnects by itself, so an agent may take a health server's place unnoticed.
@@ -257,7 +273,8 @@ class Session:
             context.hooks.ping_ended(target, waited, failure.reason)
         if context.hooks and was_answering:
             context.hooks.session_reset(target, failure.reason)
-        self._judge(failure, awake - self._failing_since, waited)
+        if not self.link.is_excused():
+            self._judge(failure, awake - self._failing_since, waited)
 
     def _judge(self, failure: CallFailure, failing_for: float, waited: float) -> None:
         """One failure makes the target suspect. It is unreachable once that is certain, or has lasted."""

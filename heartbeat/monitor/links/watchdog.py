@@ -10,8 +10,8 @@ from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.monitor.links.context import LinkContext
 from heartbeat.monitor.links.dialled import DialledLink
+from heartbeat.monitor.links.link import Link
 from heartbeat.monitor.links.session import Session
-from heartbeat.system.logs import log
 from heartbeat.system.loop import cancel
 from heartbeat.system.resources import raise_open_file_limit
 from heartbeat.system.tasks import keep_running
@@ -30,22 +30,24 @@ class PingLoop:
         self, context: LinkContext, tuning: Callable[[str], Tuning], added: Callable[[WatchedTarget], None]
     ) -> None:
         self.sessions: dict[str, Session] = {}
-        self._context, self._tuning, self._added = context, tuning, added
+        self._context, self.tuning_of, self._added = context, tuning, added
         self._leaving: dict[Session, float] = {}
         self._batches: dict[int, list[Session]] = {}
         self._unconnected = context.unconnected
         self._tick = 0
         self._placed = 0
         self._task: asyncio.Task[None] | None = None
-        self._stopping = False
+        self.stopping = False
 
     def watch(self, targets: Iterable[Target]) -> None:
         """Make these the targets. Sessions that stay are not disturbed."""
-        if self._stopping:
+        if self.stopping:
             return
         wanted = {target.key: target for target in targets}
         context, now = self._context, time.monotonic()
-        for key in self.sessions.keys() - wanted.keys():
+        for key in [
+            key for key, s in self.sessions.items() if key not in wanted and not s.watched.target.joined
+        ]:
             session = self.sessions.pop(key)
             context.membership.unwatch(session.watched, now)
             self._dismiss(session, _RELEASE_ON_DROP)
@@ -54,20 +56,40 @@ class PingLoop:
             self._end(session)
         for key, target in wanted.items():
             if key not in self.sessions:
-                self._admit(target, len(wanted))
+                self._admit(target, self._dial, len(wanted))
             elif self.sessions[key].watched.target != target:
                 context.membership.watch(target)
         self.retune()
-        if len(wanted) > context.stats.targets:
-            _make_room(len(wanted))
-        context.stats.targets = len(wanted)
-        context.changed()
-        if wanted and self._task is None:
-            self._task = keep_running(self._run, "the watchdog")
+        self._count()
+        if wanted:
+            self.start()
+
+    def start(self) -> None:
+        self._task = self._task or keep_running(self._run, "the watchdog")
+
+    def admit(self, target: Target, link_to: Callable[[WatchedTarget], Link]) -> None:
+        """Watch a sidecar that dials us. It stays, whatever `watch` is given, until it is dropped."""
+        self._admit(target, link_to, len(self.sessions) + 1)
+        self._count()
+
+    def reconnect(self, key: str) -> None:
+        """That sidecar has dialled. While we stop, that is the last chance to release its lease."""
+        sessions = [self.sessions[key]] if key in self.sessions else list(self._leaving)
+        for session in sessions:
+            if session.watched.key == key:
+                session.reconnect()
+
+    def drop(self, key: str) -> None:
+        """That sidecar has gone for good. Its workers that have ended stay listed."""
+        if session := self.sessions.pop(key, None):
+            self._context.membership.unwatch(session.watched, time.monotonic(), keep_ended=True)
+            session.conversation.armed = False
+            self._dismiss(session, 0.0)
+            self._count()
 
     def retune(self) -> None:
         for session in self.sessions.values():
-            tuning = self._tuning(session.watched.target.group)
+            tuning = self.tuning_of(session.watched.target.group)
             if tuning != session.conversation.tuning:
                 sooner = tuning.interval < session.conversation.tuning.interval
                 session.conversation.retune(tuning)
@@ -76,7 +98,7 @@ class PingLoop:
 
     async def stop(self, *, release: bool) -> None:
         """No verdict is given from here on."""
-        self._stopping = True
+        self.stopping = True
         sessions, self.sessions = [*self.sessions.values(), *self._leaving], {}
         for session in sessions:
             session.conversation.armed = session.conversation.armed and release
@@ -88,12 +110,25 @@ class PingLoop:
             self._end(session)
         await cancel(filter(None, [self._task, *(session.task for session in sessions)]))
 
-    def _admit(self, target: Target, fleet: int) -> None:
+    def _count(self) -> None:
+        stats, targets = self._context.stats, len(self.sessions)
+        if targets > stats.targets and (limit := raise_open_file_limit()) < targets + _SPARE_DESCRIPTORS:
+            self._context.repeats.warn(
+                "descriptors",
+                f"{targets} targets need {targets + _SPARE_DESCRIPTORS} open files, but the hard limit is"
+                f" {limit}; raise it (ulimit -Hn, LimitNOFILE=) or --shard",
+            )
+        stats.targets = targets
+        self._context.changed()
+
+    def _dial(self, watched: WatchedTarget) -> Link:
+        return DialledLink(watched.target, self._context.access)
+
+    def _admit(self, target: Target, link_to: Callable[[WatchedTarget], Link], fleet: int) -> None:
         watched = self._context.membership.watch(target)
         self._added(watched)
-        link = DialledLink(target, self._context.access)
         session = self.sessions[target.key] = Session(
-            watched, link, self._tuning(target.group), self._context
+            watched, link_to(watched), self.tuning_of(target.group), self._context
         )
         self._unconnected[session] = None
         self._place(session, fleet)
@@ -156,10 +191,10 @@ class PingLoop:
             if not tick - 1 < session.due - 1e-6 <= tick:
                 continue  # It has ended, or has moved to another batch.
             self._schedule(session, session.due + max(session.conversation.tuning.interval / TICK, 1))
-            if session.task is None:
-                self._unconnected[session] = None
-            else:
+            if session.task is not None:
                 self._guard(session.ping)
+            elif session.link.is_worth_trying():
+                self._unconnected[session] = None
         self._connect()
         for session in list(self._context.waiting):
             self._guard(session.check, awake)
@@ -174,7 +209,7 @@ class PingLoop:
             if room <= 0:
                 return
             del self._unconnected[session]
-            if session.task is None:
+            if session.task is None and session.link.is_worth_trying():
                 room -= 0.25 if session.is_cheap_to_try else 1
                 self._guard(session.connect)
 
@@ -183,14 +218,3 @@ class PingLoop:
             step(*arguments)
         except Exception:
             self._context.repeats.warn("session", "a fault in one session; the watchdog goes on", trace=True)
-
-
-def _make_room(targets: int) -> None:
-    limit = raise_open_file_limit()
-    if limit < targets + _SPARE_DESCRIPTORS:
-        log.warning(
-            "%d targets need %d open files, but the hard limit is %d; raise it (ulimit -Hn, LimitNOFILE=) or --shard",
-            targets,
-            targets + _SPARE_DESCRIPTORS,
-            limit,
-        )
