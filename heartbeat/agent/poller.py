@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.core.progress.merging import Merger
+from heartbeat.core.progress.parents import Parents
+from heartbeat.core.progress.pools import Pools
 from heartbeat.system.logs import Repeats
 
 
@@ -15,6 +17,7 @@ class Poller:
     def __init__(self, sources: Sequence[Source], processes: Sequence[Source], merger: Merger) -> None:
         self._processes, self._merger = processes, merger
         self._last: dict[Source, Sequence[Observation]] = dict.fromkeys((*processes, *sources), ())
+        self._parents, self._pools = Parents(), Pools()
         self._repeats = Repeats()
 
     def start(self, wake: Callable[[], None]) -> None:
@@ -34,6 +37,8 @@ class Poller:
                 self._complain(source)
                 failed.update(seen.incarnation for seen in last)
             (processes if source in self._processes else others).extend(last)
+        over = bool(processes) and all(process.ending for process in processes)
+        others = self._pools.fold(self._parents.relate(others), now, over=over)
         merged = self._merger.merge(processes, others, now)
         if not failed:
             return merged, failed
@@ -41,18 +46,19 @@ class Poller:
         unseen = {
             seen.incarnation
             for seen in merged
-            if not seen.ending and not failed.isdisjoint(self._merger.parts(seen.incarnation))
+            if not seen.ending and not failed.isdisjoint(self._parts([seen.incarnation]))
         }
         return [seen for seen in merged if seen.incarnation not in unseen], unseen
 
     def forget(self, incarnations: Sequence[str]) -> None:
-        for source, incarnation in self._origins(incarnations):
+        for source, incarnation in self._origins(self._parts(incarnations) | self._pools.replaced):
             with self._guarded(source):
                 source.forget(incarnation)
 
     def request_stop(self, incarnations: Sequence[str]) -> None:
         evidence = [part for whole in incarnations for part in self._merger.evidence_about(whole)]
-        for source, incarnation in self._origins([*incarnations, *evidence]):
+        self._pools.told_to_stop(incarnations)
+        for source, incarnation in self._origins(self._parts([*incarnations, *evidence])):
             with self._guarded(source):
                 source.request_stop(incarnation)
 
@@ -76,8 +82,11 @@ class Poller:
             with self._guarded(source):
                 source.close()
 
-    def _origins(self, incarnations: Sequence[str]) -> list[tuple[Source, str]]:
-        parts = {part for incarnation in incarnations for part in self._merger.parts(incarnation)}
+    def _parts(self, incarnations: Sequence[str]) -> set[str]:
+        """The incarnations, as the sources know them, of all that went into these workers."""
+        return self._pools.processes_of(part for whole in incarnations for part in self._merger.parts(whole))
+
+    def _origins(self, parts: set[str]) -> list[tuple[Source, str]]:
         if not parts:
             return []
         return [(s, o.incarnation) for s, last in self._last.items() for o in last if o.incarnation in parts]

@@ -1,0 +1,150 @@
+"""A place in a pool is one row, however often its process is replaced.
+
+Pools recycle their processes, and some fork one for each job. So a child that ends normally is not listed as
+finished. Its row waits a few seconds, idle, for the next child of that name, which goes on with the row's
+incarnation and counts: to the table and the monitor nothing has happened. If none comes, the row goes.
+
+A crash is shown as ever, and the next child of that name is a restart.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from heartbeat.core.limits import PHASE_NAMES, WORKERS_PER_AGENT
+from heartbeat.core.model.observation import Observation, Outcomes, PhaseTotals, Role
+from heartbeat.core.progress.endings import is_normal
+
+_HANDOVER = 5.0  # How long a row waits for a successor, and a successor for the row.
+_Key = tuple[str, str]  # Group and name.
+
+
+@dataclass(slots=True)
+class _Row:
+    incarnation: str  # As the table knows it: that of the row's first process.
+    since: float  # When its present process was first seen.
+    earlier: Observation | None = None  # The last process before this one, with the counts of all before.
+    ended_at: float | None = None
+    listed: bool = False
+    final: bool = False  # It is to have no successor, so its ending is shown.
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.replaced: set[str] = (
+            set()
+        )  # Processes that no row shows any more. Their sources may forget them.
+        self._rows: dict[str, _Row] = {}  # By the incarnation of the present process.
+        self._gone: dict[
+            _Key, Observation
+        ] = {}  # The counts of rows that went, should their names come back.
+
+    def processes_of(self, incarnations: Iterable[str]) -> set[str]:
+        """For each of the table's incarnations, the one that its source knows."""
+        present = {row.incarnation: process for process, row in self._rows.items()}
+        return {present.get(incarnation, incarnation) for incarnation in incarnations}
+
+    def told_to_stop(self, incarnations: Iterable[str]) -> None:
+        for process in self.processes_of(incarnations) & self._rows.keys():
+            self._rows[process].final = True
+
+    def fold(
+        self, observations: Sequence[Observation], now: float, *, over: bool = False
+    ) -> list[Observation]:
+        """`over`: the sidecar's command has ended, so no successor will come."""
+        children = [seen for seen in observations if seen.role is Role.CHILD]
+        if not (children or self._rows or self.replaced):
+            return list(observations)
+        present = {seen.incarnation for seen in children}
+        self.replaced &= present
+        self._rows = {process: row for process, row in self._rows.items() if process in present}
+        ended = {seen.incarnation for seen in observations if seen.ending}
+        by_name: dict[_Key, list[Observation]] = {}
+        for seen in sorted(children, key=lambda seen: seen.started_at):
+            if seen.incarnation not in self.replaced:
+                self._rows.setdefault(seen.incarnation, _Row(seen.incarnation, now))
+                by_name.setdefault((seen.group, seen.name), []).append(seen)
+        shown = [seen for seen in observations if seen.role is not Role.CHILD]
+        for key, namesakes in by_name.items():
+            taken = False
+            for seen in self._hand_over(key, namesakes):
+                row = self._rows[seen.incarnation]
+                row.final |= over or seen.parent in ended
+                # On a reload the new process starts before the old one has ended.
+                if taken and not row.listed and not seen.ending and now - row.since < _HANDOVER:
+                    continue
+                taken |= not seen.ending
+                if listed := self._show(key, row, seen, now):
+                    row.listed = True
+                    shown.append(listed)
+        return shown
+
+    def _hand_over(self, key: _Key, namesakes: list[Observation]) -> list[Observation]:
+        """Pass the row of each process that has ended normally to the next. Returns the processes that are left."""
+        left: list[Observation] = []
+        for seen in namesakes:
+            row = self._rows[seen.incarnation]
+            if left and self._gives_way(left[-1]):
+                before = left.pop()
+                theirs = self._retire(before)
+                row.incarnation, row.earlier, row.listed = (
+                    theirs.incarnation,
+                    _total(theirs, before),
+                    theirs.listed,
+                )
+            elif not row.listed and row.earlier is None:
+                row.earlier = self._gone.pop(key, None)
+            left.append(seen)
+        if len(left) > 1 and not left[-2].ending and self._gives_way(left[-1]):
+            self._retire(left.pop())  # It came and went while the one before it lives on.
+        return left
+
+    def _gives_way(self, seen: Observation) -> bool:
+        return bool(seen.ending and is_normal(seen, seen.ending)) and not self._rows[seen.incarnation].final
+
+    def _retire(self, seen: Observation) -> _Row:
+        self.replaced.add(seen.incarnation)
+        return self._rows.pop(seen.incarnation)
+
+    def _show(self, key: _Key, row: _Row, seen: Observation, now: float) -> Observation | None:
+        total = _total(row, seen)
+        if not self._gives_way(seen):
+            return total
+        row.ended_at = now if row.ended_at is None else row.ended_at
+        if now - row.ended_at < _HANDOVER:
+            return replace(total, ending=None, pid=0, activities=(), backlog=0, failure="", fault="")
+        self._retire(seen)
+        self._gone[key] = total
+        if len(self._gone) > WORKERS_PER_AGENT:
+            del self._gone[next(iter(self._gone))]
+        return None
+
+
+def _total(row: _Row, seen: Observation) -> Observation:
+    """The present process as its row shows it. Deadlines are learned only from phases that have run a few times."""
+    earlier = row.earlier
+    if earlier is None:
+        return seen
+    phases = dict(earlier.phases)
+    for name, own in seen.phases.items():
+        if name in phases or len(phases) < PHASE_NAMES:
+            before = phases.get(name, PhaseTotals(0, 0.0))
+            phases[name] = PhaseTotals(before.completed + own.completed, before.seconds + own.seconds)
+    return replace(
+        seen,
+        incarnation=row.incarnation,
+        started_at=earlier.started_at,
+        progress_at=earlier.progress_at if seen.progress_at is None else seen.progress_at,
+        phases=phases,
+        outcomes=_add(earlier.outcomes, seen.outcomes),
+    )
+
+
+def _add(before: Outcomes | None, own: Outcomes | None) -> Outcomes | None:
+    if before is None or own is None:
+        return before or own
+    total = replace(own, completed=before.completed + own.completed, failed=before.failed + own.failed)
+    if own.completed or not before.in_a_row or not own.in_a_row:
+        return total
+    return replace(total, in_a_row=before.in_a_row + own.in_a_row, first_at=before.first_at)

@@ -1,0 +1,166 @@
+"""Children and their parents, from observations to the table, on simulated time."""
+
+from msgspec.structs import replace
+
+from heartbeat.agent.poller import Poller
+from heartbeat.agent.sources.base import Source
+from heartbeat.core.model.observation import Activity, Ending, Observation, Outcomes, PhaseTotals, Role
+from heartbeat.core.progress.judge import JudgeSettings
+from heartbeat.core.progress.merging import Merger
+from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.table import WorkerTable
+
+
+class Pool(Source):
+    """A source, with the poller and the table that an agent would give it."""
+
+    def __init__(self):
+        self.seen, self.asked, self.listings = {}, set(), []
+        self.now = 1000.0
+        self.pauses = Pauses(self.now, 0.25)
+        self.poller = Poller([self], [], Merger())
+        self.table = WorkerTable(JudgeSettings(startup_timeout=60), 3600)
+
+    def poll(self, now):
+        return list(self.seen.values())
+
+    def forget(self, incarnation):
+        del self.seen[incarnation]
+
+    def request_stop(self, incarnation):
+        self.asked.add(incarnation)
+
+    def start_one(self, process, name="child-1", **more):
+        more = {"role": Role.CHILD, "parent": "master"} | more
+        self.seen[process] = Observation(incarnation=process, name=name, started_at=self.now, **more)
+        self.now += 0.001
+
+    def start_master(self, **more):
+        self.start_one("master", "master", role=Role.WORKER, parent="", **more)
+
+    def change(self, process, **changes):
+        self.seen[process] = replace(self.seen[process], **changes)
+
+    def end(self, process, signal=0):
+        self.change(process, ending=Ending(self.now, not signal, f"signal {signal}", signal))
+
+    def wait(self, seconds=0.25):
+        for _ in range(round(seconds * 4)):
+            self.now += 0.25
+            self.pauses.tick(self.now)
+            self.table.update(self.poller.poll(self.now)[0], self.now, self.pauses)
+            self.poller.forget(self.table.settled)
+            self.listings.append({r.name: (r.incarnation, r.state, r.restarts) for r in self.table.reports})
+        return {report.name: report for report in self.table.reports}
+
+
+def test_a_process_for_each_job_is_one_row_that_learns_and_then_goes():
+    pool = Pool()
+    for job in range(200):
+        pool.start_one(f"p{job}", progress_at=pool.now, phases={"job": PhaseTotals(1, 0.1)})
+        pool.end(f"p{job}")
+        if job % 3 == 0:
+            pool.wait()
+    assert pool.wait()["child-1"].phase_seconds["job"] > 19.9
+    assert all(listing == {"child-1": ("p0", "idle", 0)} for listing in pool.listings)
+    assert (pool.wait(6), pool.seen) == ({}, {})
+    pool.start_one("late", progress_at=pool.now, activities=(Activity("job", pool.now),))
+    report = pool.wait(11)["child-1"]
+    assert (report.state, report.restarts) == ("stalled", 0)
+
+
+def test_a_reload_in_which_old_and_new_overlap_changes_nothing():
+    pool = Pool()
+    pool.start_one("old")
+    pool.wait()
+    pool.start_one("new")
+    pool.wait(2)
+    pool.end("old", signal=15)
+    pool.wait(10)
+    assert all(listing == {"child-1": ("old", "idle", 0)} for listing in pool.listings)
+    pool.poller.request_stop(["old"])
+    assert (pool.asked, list(pool.seen)) == ({"new"}, ["new"])
+    pool.end("new")
+    assert pool.wait()["child-1"].state == "finished"
+    pool.wait(4)
+    assert pool.seen == {}
+
+
+def test_a_long_overlap_shows_both_and_leaves_one():
+    pool = Pool()
+    pool.start_one("old")
+    pool.start_one("new")
+    assert sorted(pool.wait(6)) == ["child-1", "child-1.2"]
+    pool.end("old")
+    assert [(name, report.restarts) for name, report in pool.wait().items()] == [("child-1", 0)]
+
+
+def test_a_crash_stays_until_a_successor_comes_and_counts_as_a_restart():
+    pool = Pool()
+    pool.start_one("first")
+    pool.end("first")
+    pool.start_one("second")
+    pool.wait()
+    pool.end("second", signal=9)
+    assert (pool.wait(30)["child-1"].state, pool.seen) == ("crashed", {})
+    pool.start_one("third")
+    pool.wait()
+    assert pool.listings[-1] == {"child-1": ("third", "idle", 1)}
+
+
+def test_failures_in_a_row_are_counted_across_processes():
+    pool = Pool()
+    for job in range(6):
+        pool.start_one(f"p{job}", outcomes=Outcomes(0, 1, 1, pool.now, pool.now, "KeyError"))
+        pool.end(f"p{job}")
+        report = pool.wait(2)["child-1"]
+    assert report.reason == "its work only fails, 6 times in 10 s: KeyError"
+    pool.start_one("good", outcomes=Outcomes(1))
+    assert pool.wait()["child-1"].state == "idle"
+
+
+def test_a_parent_that_only_supervises_is_judged_on_life_and_takes_its_children_along():
+    pool = Pool()
+    pool.start_master()
+    pool.start_one("one")
+    pool.start_one("two", "child-2")
+    assert pool.wait(100)["master"].reason == "alive"
+    pool.end("one")
+    pool.wait()
+    pool.end("master")
+    pool.end("two", signal=9)
+    assert {report.state for report in pool.wait().values()} == {"finished"}
+
+
+def test_a_backlog_is_overdue_only_when_no_child_works_it_off():
+    pool = Pool()
+    pool.start_master(progress_at=pool.now, activities=(Activity("idle", pool.now, idle=True),), backlog=9)
+    pool.start_one("one", progress_at=pool.now, activities=(Activity("task", pool.now, 60),))
+    assert pool.wait(30)["master"].state == "idle"
+    pool.change("one", progress_at=pool.now, activities=())
+    assert (pool.wait(9)["master"].state, pool.wait(2)["master"].state) == ("idle", "stalled")
+
+
+def test_a_parent_that_waits_for_a_killed_child_tells_of_that_death():
+    pool = Pool()
+    pool.start_master(progress_at=pool.now, activities=(Activity("data", pool.now, 10),))
+    pool.start_one("one", activities=(Activity("resize", pool.now),))
+    pool.end("one", signal=9)
+    pool.wait()
+    pool.start_one("replacement")
+    assert pool.wait(11)["master"].reason.endswith(
+        "11 s ago its child child-1 died in phase resize: signal 9"
+    )
+
+
+def test_after_sighup_an_exit_with_an_error_is_a_crash():
+    pool = Pool()
+    endings = {
+        "reloaded": ("exit code 3", 0),
+        "shell": ("exit code 129", 0),
+        "plain": ("killed by SIGHUP", 1),
+    }
+    pool.table.excuse("SIGHUP", pool.now + 1, by_hangup=True)
+    for name, (detail, signal) in endings.items():
+        pool.start_one(name, name, role=Role.WORKER, ending=Ending(pool.now, False, detail, signal))
+    assert [report.state for report in pool.wait().values()] == ["crashed", "finished", "finished"]
