@@ -132,6 +132,8 @@ def read_report(message: report_pb2.Report) -> Report:
         numbers=_named(m.numbers, limits.NAMED_NUMBERS),
         phase_seconds={k: v for k, v in _named(m.phase_seconds, limits.PHASE_NAMES).items() if isfinite(v)},
         nonfinite=_nonfinite(m.nonfinite) if has("nonfinite") else None,
+        work_completed=m.work_completed if has("work_completed") else None,
+        work_failed=m.work_failed if has("work_failed") else None,
         checkpoint_step=m.checkpoint_step if has("checkpoint_step") else None,
         checkpoint_age=_span(m.checkpoint_age) if has("checkpoint_age") else None,
         attributes=_attributes(m.attributes),

@@ -138,6 +138,8 @@ class Worker(google.protobuf.message.Message):
     PHASE_SECONDS_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     CAUSES_FIELD_NUMBER: builtins.int
+    WORK_COMPLETED_FIELD_NUMBER: builtins.int
+    WORK_FAILED_FIELD_NUMBER: builtins.int
     name: builtins.str
     group: builtins.str
     agent: builtins.str
@@ -166,6 +168,9 @@ class Worker(google.protobuf.message.Message):
     nonfinite_step: builtins.int
     checkpoint_step: builtins.int
     checkpoint_time: builtins.float
+    work_completed: builtins.int
+    """Tasks, requests or outermost phases that have ended well, and by an exception. Absent before the first."""
+    work_failed: builtins.int
     @property
     def flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[heartbeat.v1.state_pb2.Flag.ValueType]: ...
     @property
@@ -213,9 +218,11 @@ class Worker(google.protobuf.message.Message):
         phase_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         attributes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         causes: collections.abc.Iterable[heartbeat.v1.state_pb2.Cause] | None = ...,
+        work_completed: builtins.int | None = ...,
+        work_failed: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "last_progress", b"last_progress", "nonfinite_step", b"nonfinite_step", "pid", b"pid", "rank", b"rank", "step", b"step", "straggler_factor", b"straggler_factor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "actionable", b"actionable", "agent", b"agent", "attributes", b"attributes", "causes", b"causes", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "compute_seconds", b"compute_seconds", "flags", b"flags", "group", b"group", "host", b"host", "last_progress", b"last_progress", "location", b"location", "name", b"name", "nonfinite_step", b"nonfinite_step", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "since", b"since", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "straggler_factor", b"straggler_factor", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "_work_completed", b"_work_completed", "_work_failed", b"_work_failed", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "last_progress", b"last_progress", "nonfinite_step", b"nonfinite_step", "pid", b"pid", "rank", b"rank", "step", b"step", "straggler_factor", b"straggler_factor", "work_completed", b"work_completed", "work_failed", b"work_failed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_checkpoint_time", b"_checkpoint_time", "_last_progress", b"_last_progress", "_nonfinite_step", b"_nonfinite_step", "_pid", b"_pid", "_rank", b"_rank", "_step", b"_step", "_straggler_factor", b"_straggler_factor", "_work_completed", b"_work_completed", "_work_failed", b"_work_failed", "actionable", b"actionable", "agent", b"agent", "attributes", b"attributes", "causes", b"causes", "checkpoint_step", b"checkpoint_step", "checkpoint_time", b"checkpoint_time", "compute_seconds", b"compute_seconds", "flags", b"flags", "group", b"group", "host", b"host", "last_progress", b"last_progress", "location", b"location", "name", b"name", "nonfinite_step", b"nonfinite_step", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "since", b"since", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "straggler_factor", b"straggler_factor", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for", "work_completed", b"work_completed", "work_failed", b"work_failed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
     @typing.overload
@@ -232,6 +239,10 @@ class Worker(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_straggler_factor", b"_straggler_factor"]) -> typing.Literal["straggler_factor"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_work_completed", b"_work_completed"]) -> typing.Literal["work_completed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_work_failed", b"_work_failed"]) -> typing.Literal["work_failed"] | None: ...
 
 global___Worker = Worker
 

@@ -113,6 +113,8 @@ class Report(google.protobuf.message.Message):
     FIRST_TIME_FIELD_NUMBER: builtins.int
     CAUSES_FIELD_NUMBER: builtins.int
     EXPECT_EVERY_FIELD_NUMBER: builtins.int
+    WORK_COMPLETED_FIELD_NUMBER: builtins.int
+    WORK_FAILED_FIELD_NUMBER: builtins.int
     name: builtins.str
     group: builtins.str
     incarnation: builtins.str
@@ -172,6 +174,9 @@ class Report(google.protobuf.message.Message):
     """It has the start-up timeout only because it is starting, or because nothing is learned of its phase yet."""
     expect_every: builtins.float
     """Seconds between the starts of a recurring job; 0 if it is none."""
+    work_completed: builtins.int
+    """Tasks, requests or outermost phases that have ended well, and by an exception. Absent before the first."""
+    work_failed: builtins.int
     @property
     def flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[heartbeat.v1.state_pb2.Flag.ValueType]: ...
     @property
@@ -241,9 +246,11 @@ class Report(google.protobuf.message.Message):
         first_time: builtins.bool = ...,
         causes: collections.abc.Iterable[heartbeat.v1.state_pb2.Cause] | None = ...,
         expect_every: builtins.float = ...,
+        work_completed: builtins.int | None = ...,
+        work_failed: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "nonfinite", b"nonfinite", "position", b"position", "progress_age", b"progress_age", "rank", b"rank", "step", b"step", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "actionable", b"actionable", "age", b"age", "attributes", b"attributes", "causes", b"causes", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "expect_every", b"expect_every", "first_time", b"first_time", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "stack_wait", b"stack_wait", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "waits", b"waits", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "_work_completed", b"_work_completed", "_work_failed", b"_work_failed", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "nonfinite", b"nonfinite", "position", b"position", "progress_age", b"progress_age", "rank", b"rank", "step", b"step", "waits", b"waits", "work_completed", b"work_completed", "work_failed", b"work_failed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age", b"_checkpoint_age", "_checkpoint_step", b"_checkpoint_step", "_progress_age", b"_progress_age", "_rank", b"_rank", "_step", b"_step", "_work_completed", b"_work_completed", "_work_failed", b"_work_failed", "actionable", b"actionable", "age", b"age", "attributes", b"attributes", "causes", b"causes", "checkpoint_age", b"checkpoint_age", "checkpoint_step", b"checkpoint_step", "compute_seconds", b"compute_seconds", "deadline", b"deadline", "declared", b"declared", "detour", b"detour", "detoured", b"detoured", "drains_group", b"drains_group", "expect_every", b"expect_every", "first_time", b"first_time", "flags", b"flags", "group", b"group", "idle_share", b"idle_share", "incarnation", b"incarnation", "launcher", b"launcher", "local_world_size", b"local_world_size", "location", b"location", "lockstep", b"lockstep", "name", b"name", "nonfinite", b"nonfinite", "numbers", b"numbers", "phase", b"phase", "phase_seconds", b"phase_seconds", "pid", b"pid", "position", b"position", "progress_age", b"progress_age", "raised", b"raised", "rank", b"rank", "reason", b"reason", "restarts", b"restarts", "signal", b"signal", "silence", b"silence", "stack_wait", b"stack_wait", "state", b"state", "state_age", b"state_age", "step", b"step", "steps_per_second", b"steps_per_second", "wait_seconds", b"wait_seconds", "waits", b"waits", "work_completed", b"work_completed", "work_failed", b"work_failed", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age", b"_checkpoint_age"]) -> typing.Literal["checkpoint_age"] | None: ...
     @typing.overload
@@ -254,6 +261,10 @@ class Report(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_work_completed", b"_work_completed"]) -> typing.Literal["work_completed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_work_failed", b"_work_failed"]) -> typing.Literal["work_failed"] | None: ...
 
 global___Report = Report
 

@@ -114,7 +114,7 @@ def test_failures_in_a_row_are_counted_across_processes():
         pool.start_one(f"p{job}", outcomes=Outcomes(0, 1, 1, pool.now, pool.now, "KeyError"))
         pool.end(f"p{job}")
         report = pool.wait(2)["child-1"]
-    assert report.reason == "its work only fails, 6 times in 10 s: KeyError"
+    assert report.reason == "its work only fails: KeyError"
     pool.start_one("good", outcomes=Outcomes(1))
     assert pool.wait()["child-1"].state == "idle"
 

@@ -131,6 +131,7 @@ def every_metric(site):
         name="w", group="g", state=State.HEALTHY, step=1, last_progress=1.0, flags=(Flag.STRAGGLER,)
     )
     worker.straggler_factor, worker.checkpoint_step, worker.checkpoint_time = 2.0, 1, 1.0
+    worker.work_completed, worker.work_failed = 9, 1
     group = Group(name="g", state=State.STALLED, culprits=("w",), counts={State.HEALTHY: 1}, missing=("x",))
     own = re.sub(r"(?m)^(# \w+ )?heartbeat_(worker|group)_.*\n", "", site.text("/metrics"))
     return own + render([worker], [group])

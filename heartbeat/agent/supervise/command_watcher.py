@@ -1,6 +1,7 @@
 """The bridge between the supervisor, in the main thread, and the agent, on its loop."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -79,9 +80,9 @@ class CommandWatcher(Watcher):
         order = self._agent.order(reason, grace, by_signal=True)
         self._post(lambda: self._agent.stopper.drain_all(order))
 
-    def interrupted(self, reason: str, seconds: float) -> None:
+    def interrupted(self, reason: str, seconds: float, number: int) -> None:
         until = time.monotonic() + seconds
-        self._post(lambda: self._agent.table.excuse(reason, until))
+        self._post(lambda: self._agent.table.excuse(reason, until, by_hangup=number == signal.SIGHUP))
 
     def busy(self) -> bool:
         return any(report.state not in ENDED for report in self._agent.table.reports)

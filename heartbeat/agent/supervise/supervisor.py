@@ -57,7 +57,7 @@ class Watcher:
     def signalled(self, reason: str, grace: float) -> None:
         """A signal says that all should stop. The grace is infinite if we only passed the signal on."""
 
-    def interrupted(self, reason: str, seconds: float) -> None:
+    def interrupted(self, reason: str, seconds: float, number: int) -> None:
         """A signal may end them within that time, or may not."""
 
     def busy(self) -> bool:
@@ -302,7 +302,7 @@ class Supervisor:
         elif number in _INTERRUPTS and signal.getsignal(number) is not signal.SIG_IGN:
             # A REPL survives Ctrl-C and a server reloads on SIGHUP, so nobody is draining yet.
             self._last_interrupt = number
-            self.watcher.interrupted(reason, self._grace if number == signal.SIGINT else 1.0)
+            self.watcher.interrupted(reason, self._grace if number == signal.SIGINT else 1.0, number)
             if number == signal.SIGINT or not self._running():
                 self.expect_end(self._grace if self._running() else math.inf)
         elif number in JOB_CONTROL:

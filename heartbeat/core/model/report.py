@@ -60,6 +60,8 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     nonfinite: Nonfinite | None = None
     checkpoint_step: int | None = None
     checkpoint_age: float | None = None
+    work_completed: int | None = None
+    work_failed: int | None = None
     attributes: Mapping[str, str] = field(default_factory=dict)
     causes: tuple[Cause, ...] = ()
 
@@ -107,6 +109,8 @@ class Report(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
             compute_seconds=self.compute_seconds,
             wait_seconds=self.wait_seconds,
             nonfinite_step=self.nonfinite.step if self.nonfinite else None,
+            work_completed=self.work_completed,
+            work_failed=self.work_failed,
             checkpoint_step=self.checkpoint_step,
             checkpoint_time=None if self.checkpoint_age is None else now - self.checkpoint_age,
             numbers=self.numbers,

@@ -40,6 +40,8 @@ class Worker:
     nonfinite_step: int | None = None
     checkpoint_step: int | None = None
     checkpoint_time: float | None = None
+    work_completed: int | None = None
+    work_failed: int | None = None
     numbers: Mapping[str, float] = field(default_factory=dict)
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     attributes: Mapping[str, str] = field(default_factory=dict)

@@ -237,6 +237,8 @@ class Judge:
             phase_seconds={name: totals.seconds for name, totals in seen.phases.items()},
             nonfinite=self._numeric.nonfinite,
             location=shown.location if shown else "",
+            work_completed=seen.outcomes.completed if seen.outcomes else None,
+            work_failed=seen.outcomes.failed if seen.outcomes else None,
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_age=max(now - checkpoint.at, 0.0) if checkpoint else None,
             attributes=_attributes(seen, shown),

@@ -1,7 +1,6 @@
 """Work that only fails. Such a worker is busy and meets every deadline, yet gets nothing done."""
 
 from heartbeat.core.model.observation import Outcomes
-from heartbeat.core.parsing.durations import spell
 
 # Both are needed: a few failures in a row happen by chance, and a short outage fails many tasks at once.
 _FAILURES = 5
@@ -18,4 +17,5 @@ def only_fails(outcomes: Outcomes | None, now: float) -> str:
     remembered = max(_REMEMBERED_SECONDS, _REMEMBERED_GAPS * lasted / (outcomes.in_a_row - 1))
     if lasted < _SECONDS or now - outcomes.last_at > remembered:
         return ""
-    return f"its work only fails, {outcomes.in_a_row} times in {spell(lasted)}: {outcomes.error}"
+    # No count is given: a change in this reason is pushed to every monitor at once.
+    return f"its work only fails: {outcomes.error}"

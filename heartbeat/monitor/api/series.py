@@ -49,6 +49,8 @@ _CHECKPOINT_STEP = MetricFamily(
 _CHECKPOINT_TIME = MetricFamily(
     "heartbeat_worker_checkpoint_timestamp_seconds", "When the worker saved its last checkpoint."
 )
+_COMPLETED = MetricFamily("heartbeat_worker_work_completed_total", "Tasks or requests that ended well.")
+_FAILED = MetricFamily("heartbeat_worker_work_failed_total", "Tasks or requests that ended in an error.")
 _GROUP_FAILING = MetricFamily("heartbeat_group_failing", "1 if the group is in a failing state.")
 _GROUP_CONFIRMED = MetricFamily(
     "heartbeat_group_confirmed", "1 if its trouble is sure enough to wake someone."
@@ -124,6 +126,8 @@ def _moving(workers: Sequence[Worker], labels: Sequence[str]) -> _Lines:
         _RATE: [None if w.last_progress is None and w.step is None else w.steps_per_second for w in workers],
         _PROGRESS: [w.last_progress for w in workers],
         _STRAGGLER: [w.straggler_factor for w in workers],
+        _COMPLETED: [w.work_completed for w in workers],
+        _FAILED: [w.work_failed for w in workers],
         _CHECKPOINT_STEP: [w.checkpoint_step for w in workers],
         _CHECKPOINT_TIME: [w.checkpoint_time for w in workers],
     }

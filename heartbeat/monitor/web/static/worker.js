@@ -60,6 +60,7 @@ function facts(worker, now) {
     ["Slower by", worker.straggler_factor && `${number(worker.straggler_factor)}×`],
     ["Not finite from", worker.nonfinite_step != null && `step ${integer(worker.nonfinite_step)}`],
     ["Last checkpoint", worker.checkpoint_time && saved + ago(worker.checkpoint_time)],
+    ["Work", worker.work_completed != null && `${integer(worker.work_completed)} completed, ${integer(worker.work_failed)} failed`],
     ["Host", worker.host],
     ["Agent", worker.agent],
     ["Process", worker.pid && String(worker.pid)],
