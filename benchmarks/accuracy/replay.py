@@ -118,7 +118,8 @@ def _shown(scheduler: Scheduler) -> dict[str, Any]:
     groups, members = scheduler.verdicts.groups.values(), scheduler.verdicts.members.values()
     return {
         "groups": [
-            {"state": g.state, "culprits": g.culprits, "confirmed": g.confirmed, "summary": g.summary} for g in groups
+            {"state": g.state, "culprits": g.culprits, "confirmed": g.confirmed, "summary": g.summary}
+            for g in groups
         ],
         "workers": [{"name": m.name, "state": m.verdict.state, "flags": m.verdict.flags} for m in members],
     }

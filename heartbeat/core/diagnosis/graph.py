@@ -73,7 +73,15 @@ class WaitGraph:
         that holds, it is the one with the fewest ranks. If two have equally few, either could be wrong.
         """
         few = sorted((w for w in circle if 2 * len(w.ranks) < len(self._of)), key=lambda w: len(w.ranks))
-        if len(few) > _MOST_TRIED:
-            return None
-        able = [wait for wait in few if not self.circle(without={rank.name for rank in wait.ranks})]
-        return able[0] if able and all(len(wait.ranks) > len(able[0].ranks) for wait in able[1:]) else None
+        found: Wait | None = None
+        for _ in range(_MOST_TRIED):
+            if not few or (found and len(few[0].ranks) > len(found.ranks)):
+                return found
+            tried = few.pop(0)
+            if other := set(self.circle(without={rank.name for rank in tried.ranks})):
+                few = [wait for wait in few if wait in other]
+            elif found:
+                return None
+            else:
+                found = tried
+        return None

@@ -57,7 +57,10 @@ class Lockstep:
         if not self._stopped or self._last.awaited or self._last.culprits:
             self._began, self._beats = now, {}
         found = self._look(ranks, stalled, missing, whole, now)
-        if not (found.awaited and self._last.reprieve and all(self._just_released(r, now) for r in stalled)):
+        # What was shown stays while stacks are being read, and while the ranks of a job that goes on are heard.
+        undecided = found.reprieve == UNDECIDED and stalled and self._last.awaited and not self._last.state
+        going_on = found.awaited and self._last.reprieve and all(self._just_released(r, now) for r in stalled)
+        if not undecided and not going_on:
             self._last = found
         found = self._last
         self._stopped = {r.name: r.stopped_at() for r in (*stalled, *found.culprits, *found.awaited)}

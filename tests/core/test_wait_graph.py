@@ -1,0 +1,240 @@
+"""The wait-for graph on the reports of jobs that stand still: generated meshes, and one job for each verdict."""
+
+from random import Random
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from benchmarks.accuracy.simulated_mesh import Mesh, run, stalled_rank
+from heartbeat.core.diagnosis.group import Diagnoser
+from heartbeat.core.model.cause import GPU, Cause
+from heartbeat.core.model.observation import Position
+from heartbeat.core.model.states import State
+from heartbeat.core.model.waits import Channel, Waits
+
+SIZES = st.sampled_from([1, 2, 3, 4, 8])
+SHAPES = st.tuples(SIZES, SIZES, st.integers(1, 4)).filter(lambda shape: shape[0] * shape[1] * shape[2] > 2)
+FIRST_TIME = {"state": State.HEALTHY, "first_time": True, "deadline": 600.0}
+
+
+def diagnose(ranks, now=0.0):
+    return Diagnoser().diagnose(ranks, now, whole_fleet=True)
+
+
+def names(numbers):
+    return tuple(f"rank-{number}" for number in sorted(numbers))
+
+
+@settings(max_examples=60)
+@given(SHAPES, st.sampled_from([0, 0, 2]), st.integers(1, 3), st.integers())
+@example((64, 8, 8), 0, 3, 1)
+@example((512, 8, 1), 2, 1, 2)
+def test_exactly_the_stuck_ranks_of_a_mesh_are_found(shape, ahead, faults, seed):
+    mesh, random = Mesh(*shape, ahead), Random(seed)
+    chosen = random.sample(range(mesh.size), min(faults, mesh.size // 2))
+    mesh.hangs = {rank: random.randrange(2 * len(mesh.step(rank))) for rank in chosen}
+    ranks = run(mesh)
+    # One that is held up before it reaches its own hang has done nothing wrong yet.
+    stuck = names(rank for rank in chosen if ranks[rank].report.stack_wait == "none")
+    found = diagnose(ranks)
+    assert (found.state, found.culprits, found.deadlock) == ("stalled", stuck, False)
+    assert {name for name, verdict in found.verdicts.items() if verdict.state == "waiting"} == (
+        set(names(range(mesh.size))) - set(stuck)
+    )
+    name = random.choice(list(found.verdicts))
+    for _ in range(mesh.size):
+        name = found.verdicts[name].waiting_for[0] if name not in stuck else name
+    assert name in stuck, "`waiting_for` leads to a culprit"
+
+
+@settings(max_examples=25)
+@given(SHAPES, st.integers())
+@example((8, 4, 32), 1)
+def test_a_rank_that_calls_a_barrier_alone_is_named_or_nobody_is(shape, seed):
+    mesh, random = Mesh(*shape), Random(seed)
+    stray = random.randrange(mesh.size)
+    mesh.strays = {stray: random.randrange(len(mesh.step(stray)))}
+    found = diagnose(run(mesh))
+    assert found.deadlock
+    # Where a single rank waits for it, either of the two could be wrong.
+    assert found.culprits == names([stray]) or (not found.culprits and 1 in (mesh.data, mesh.tensor))
+
+
+def rank(number, size, *channels, blocked="", exhausted=False, **facts):
+    return stalled_rank(number, size, waits=Waits(channels, blocked, exhausted=exhausted), **facts)
+
+
+def world(size, entered, completed, *call):
+    return Channel("0", f"0-{size - 1}", entered, completed, *call)
+
+
+def mismatch(size, **facts):
+    barrier, reduce = ("barrier", "", "train.py:11"), ("all_reduce", "4 float32", "train.py:13")
+    return [
+        rank(n, size, world(size, 41, 40, *(barrier if n == 1 else reduce)), **facts) for n in range(size)
+    ]
+
+
+def test_a_mismatch_gives_both_calls_and_lines():
+    found = diagnose(mismatch(3))
+    assert found.summary == (
+        "rank-1 called barrier at train.py:11 as operation 41; 2 ranks called all_reduce at train.py:13"
+        "; 2 ranks waiting"
+    )
+    assert (found.culprits, found.deadlock) == (("rank-1",), True)
+
+
+def test_a_mismatch_with_no_minority_names_nobody():
+    found = diagnose(mismatch(2))
+    assert (found.state, found.culprits, found.deadlock, found.verdicts) == ("stalled", (), True, {})
+    assert (
+        "rank-0 called all_reduce at train.py:13 as operation 41; rank-1 called barrier at" in found.summary
+    )
+
+
+def test_a_mismatch_needs_no_deadline():
+    found = diagnose(mismatch(3, **FIRST_TIME))
+    assert (found.culprits, found.verdicts["rank-1"].state) == (("rank-1",), "stalled")
+    assert diagnose(mismatch(3, **FIRST_TIME, silence=5.0, progress_age=5.0)).state == "healthy"
+
+
+def test_a_mismatch_of_shapes():
+    ranks = [rank(n, 3, world(3, 7, 6, "all_reduce", f"{4 + (n == 2)} float32")) for n in range(3)]
+    assert diagnose(ranks).summary.startswith("rank-2 called all_reduce of 5 float32 as operation 7; 2 ranks")
+
+
+@pytest.mark.parametrize("short", [{1}, {0, 2}])
+def test_uneven_inputs_are_called_that(short):
+    ranks = [
+        rank(n, 3, world(3, 41, 40, "barrier" if n in short else "all_reduce"), exhausted=n in short)
+        for n in range(3)
+    ]
+    found = diagnose(ranks)
+    assert found.culprits == ("rank-1",)
+    assert f"uneven inputs: {'rank-1' if short == {1} else 'rank-[0,2]'} ran out of data" in found.summary
+
+
+def test_a_collective_that_all_have_entered_takes_evidence_about_a_device():
+    # The first to synchronize with its device has enqueued the least.
+    ranks = [rank(n, 3, world(3, 43 if n else 41, 40, "all_reduce"), blocked="device") for n in range(3)]
+    found = diagnose(ranks)
+    assert (found.state, found.culprits, found.deadlock) == ("stalled", (), False)
+    assert "all have entered all_reduce and it does not complete" in found.summary
+    ranks[2] = replace(ranks[2], report=replace(ranks[2].report, causes=(Cause(GPU, "Xid 79"),)))
+    assert diagnose(ranks).culprits == ("rank-2",)
+
+
+def test_counts_that_a_held_gil_left_stale_do_not_excuse_a_rank():
+    ranks = [rank(0, 2, world(2, 41, 40, "all_reduce")), rank(1, 2, world(2, 40, 39))]
+    assert diagnose(ranks).culprits == ("rank-1",)
+
+
+def test_a_stage_that_hangs_with_a_receive_posted_is_no_deadlock():
+    def link(name, entered, completed, operation=""):
+        return Channel(name, "0-1", entered, completed, operation)
+
+    hung = rank(0, 2, link("0>1", 4, 4), link("1>0", 4, 3, "recv"), stack_wait="none")
+    waiting = rank(1, 2, link("0>1", 5, 4, "recv"), link("1>0", 3, 3), stack_wait="recv")
+    found = diagnose([hung, waiting])
+    assert (found.culprits, found.deadlock) == (("rank-0",), False)
+
+
+def test_a_rank_that_never_reaches_the_rendezvous():
+    starting = {"progress_age": None, "position": Position()}
+    met = [rank(n, 3, Channel("rendezvous", "0-2", 1, 0), **starting) for n in range(2)]
+    assert diagnose([*met, stalled_rank(2, 3, **starting)]).culprits == ("rank-2",)
+    assert diagnose(met).summary == "rank-2 never joined; 2 ranks waiting"
+
+
+def test_in_a_partial_view_ranks_that_only_wait_are_safe_and_nobody_is_named():
+    ranks = [rank(0, 4, world(4, 41, 40), actionable=True), rank(1, 4, world(4, 41, 40), actionable=True)]
+    found = diagnose(ranks)
+    assert (found.state, found.culprits) == ("stalled", ())
+    assert found.verdicts["rank-0"].waiting_for == ("rank-2", "rank-3")
+    assert not any(found.verdicts[one.name].allows_action(one.report) for one in ranks)
+
+
+@pytest.mark.parametrize(
+    ("phase", "seconds", "culprits"), [("upload", 12, 1), ("checkpoint", 100, 0), ("checkpoint", 121, 1)]
+)
+def test_a_first_time_phase_that_is_waited_for_has_less_than_the_start_up_timeout(phase, seconds, culprits):
+    quiet = {"silence": seconds, "progress_age": seconds}
+    ranks = [
+        rank(0, 2, world(2, 40, 40), phase=phase, **FIRST_TIME, **quiet),
+        rank(1, 2, world(2, 41, 40), **quiet),
+    ]
+    found = diagnose(ranks)
+    assert (found.state, found.culprits) == ("stalled" if culprits else "healthy", ("rank-0",) * culprits)
+    assert found.verdicts["rank-1"].waiting_for == ("rank-0",)
+
+
+def by_stacks(*waits, **facts):
+    return [
+        stalled_rank(n, len(waits), stack_wait=wait, location=f"a.py:{n}", **facts)
+        for n, wait in enumerate(waits)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("waits", "culprits"),
+    [
+        (["all_reduce", "none"], [1]),
+        (["recv", "none", "send", "device"], [1]),
+        (["barrier", "backward", "barrier"], [1]),
+        (["recv", "send", "recv"], []),
+        (["device", "all_reduce", "all_reduce"], []),
+        (["all_reduce", "none", "none"], []),
+        (["all_reduce", "none", "moving", "all_reduce"], []),
+        (["", "", ""], []),
+    ],
+)
+def test_stacks_break_a_tie(waits, culprits):
+    found = diagnose(by_stacks(*waits))
+    assert (found.state, found.culprits, found.deadlock) == ("stalled", names(culprits), False)
+
+
+def test_marks_wait_for_the_stacks_that_may_overturn_them():
+    def ranks(*waits):
+        marks = [Position(20, 0, 0 if n == 0 else 2, 6) for n in range(3)]
+        return [stalled_rank(n, 3, stack_wait=wait, position=marks[n]) for n, wait in enumerate(waits)]
+
+    diagnoser = Diagnoser()
+    assert diagnoser.diagnose(ranks(*["pending"] * 3), 0.0, whole_fleet=True).state == "healthy"
+    assert diagnoser.diagnose(ranks(*["device"] * 3), 1.0, whole_fleet=True).culprits == ()
+    diagnoser = Diagnoser()
+    diagnoser.diagnose(ranks(*["pending"] * 3), 0.0, whole_fleet=True)
+    assert diagnoser.diagnose(ranks(*["pending"] * 3), 6.0, whole_fleet=True).culprits == ("rank-0",)
+
+
+def test_the_line_of_waiting_ranks_is_not_in_the_summary():
+    ranks = [stalled_rank(n, 2, stack_wait="device", location="train.py:9") for n in range(2)]
+    assert "train.py" not in diagnose(ranks).summary
+
+
+def test_a_joined_rank_is_not_failing_while_its_peers_go_on():
+    diagnoser = Diagnoser()
+    for second in range(30):
+        going = {
+            "state": State.HEALTHY,
+            "silence": 0.1,
+            "progress_age": 0.1,
+            "position": Position(200 + second),
+        }
+        ranks = [
+            stalled_rank(0, 3, **going),
+            stalled_rank(1, 3, stack_wait="join"),
+            stalled_rank(2, 3, **going),
+        ]
+        found = diagnoser.diagnose([replace(one, seen_at=second) for one in ranks], second, whole_fleet=True)
+        assert (found.state, found.verdicts["rank-1"].state) == ("healthy", "waiting")
+
+
+def test_absurd_channels_cost_no_more_than_sound_ones():
+    size = 2000
+    ranks = [
+        rank(n, size, Channel(str(n), "0-999999999", 1, 0), Channel("0", "x,-/", n + 1, n, str(n)))
+        for n in range(size)
+    ]
+    assert diagnose(ranks).state == "stalled"
