@@ -13,6 +13,7 @@ from importlib import import_module
 
 from heartbeat.instrument import loader, status, timer
 from heartbeat.worker import calls
+from heartbeat.worker.safety import reraise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Adapter:
                 try:
                     return function(*args, **kwargs)
                 except Exception as error:
+                    reraise_if_from_handler(error)
                     self.failed(error)
             return None
 
@@ -122,12 +124,18 @@ class Adapter:
         return cancel
 
     def on_stop(self, shut_down: Callable[[], object]) -> None:
-        """Call it once, on the adapters' thread, when this worker is asked to drain."""
+        """Call it once, on the adapters' thread, when this worker is asked to drain.
+
+        That is one check late, so that a `--stop-signal` comes first and `shut_down` can tell that it has.
+        """
+        asked = False
 
         def check() -> None:
-            if calls.should_stop():
+            nonlocal asked
+            if asked:
                 cancel()
                 shut_down()
+            asked = calls.should_stop()
 
         cancel = self.every(_STOP_CHECK_SECONDS, check)
 

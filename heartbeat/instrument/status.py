@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 
-from heartbeat.worker import reporter
+from heartbeat.worker import reporter, work
 from heartbeat.worker.record import layout
-from heartbeat.worker.record.writer import complain
+from heartbeat.worker.safety import complain
 
 FOLDER = (
     "adapters"  # Within the folder of records. It holds a NAME.on or NAME.off, with the reason, for each.
@@ -25,21 +25,21 @@ _off: dict[str, str] = {}
 def turned_on(name: str) -> None:
     _on.append(name)
     _leave_file(f"{name}.on", "")
-    if reporter.active:
-        _set_attributes(reporter.active)
+    _set_attributes()
 
 
 def turned_off(name: str, why: str) -> None:
     if name in _on:
         _on.remove(name)
     _off[name] = why = layout.clip(why, 200)
-    if reporter.active:
-        _set_attributes(reporter.active)
+    _set_attributes()
     if not _leave_file(f"{name}.off", why) and not reporter.active:
         complain(f"the {name} adapter is off: {why}")
 
 
-def _set_attributes(active: reporter.Reporter) -> None:
+def _set_attributes() -> None:
+    if (active := reporter.active) is None:
+        return
     active.record.set_attribute(IN_FORCE, ", ".join(sorted(_on)))
     for name, why in _off.items():
         active.record.set_attribute(OFF + name, why)
@@ -52,3 +52,6 @@ def _leave_file(name: str, text: str) -> bool:
     except (KeyError, OSError):
         return False  # Only `run` makes that folder.
     return True
+
+
+work.on_register(_set_attributes)

@@ -24,6 +24,16 @@ def describe(error: BaseException, most_bytes: int = layout.TEXT_BYTES) -> str:
     return layout.clip(type(error).__name__ + (words and f": {words}"), most_bytes)
 
 
+def describe_exit(returncode: int) -> str:
+    """Such as `was killed by SIGKILL`. A negative code is a signal."""
+    import signal
+
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
+
+
 def place(error: BaseException) -> str:
     """`app.py:7`: the last of the user's lines that the exception passed, or else the last that is not ours."""
     users = others = None

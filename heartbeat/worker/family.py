@@ -41,7 +41,7 @@ def introduce(
         # It can be destroyed, or left unused, while the process goes on.
         called = own_name if name else f"{own_name[:180]}-interpreter-{interpreter}"
         return notes | {"name": called, "child": True, "interpreter": interpreter}
-    if theirs := _reporting_ancestor():
+    if theirs := reporting_ancestor():
         inherited = theirs.get("origin") == origin and (not name or own_name == theirs.get("given"))
         if inherited or pooled:
             own_group = fit(group or theirs["group"])
@@ -124,7 +124,7 @@ def _subinterpreter() -> int:
         return 0
 
 
-def _reporting_ancestor() -> dict[str, Any] | None:
+def reporting_ancestor() -> dict[str, Any] | None:
     """The notes of the nearest one."""
     try:
         import json

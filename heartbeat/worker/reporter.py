@@ -11,7 +11,7 @@ import os
 from contextvars import ContextVar
 from time import monotonic
 
-from heartbeat.worker import ending, family
+from heartbeat.worker import awaits, ending, family
 from heartbeat.worker.numbers import Numbers
 from heartbeat.worker.open_phase import OpenPhase, still_open
 from heartbeat.worker.outcomes import OutcomeCounter
@@ -183,6 +183,7 @@ class Reporter:
             thread = self.thread.id = _thread.get_native_id()
         frame = self.open(name, timeout, self.innermost.get(), thread, task_id, frame)
         self.innermost.set(frame)
+        awaits.follow(frame)
         return frame
 
     def open(

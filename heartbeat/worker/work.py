@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         def __call__(self, error: BaseException | str | None = None) -> None: ...
 
 
-_MOST_LOCATIONS = 4
+_MANY_TURNS = 100
 _MOST_REAPED = 16
 
 
@@ -51,19 +51,21 @@ def renew(finish: Any) -> None:
     frame.reporter.renew(frame)
 
 
-def locate(finish: Any, location: str) -> None:
-    """Give the line at which that work hangs, where no thread's stack shows it. It holds until its next progress."""
+def phase_of(finish: Any) -> OpenPhase:
     frame: OpenPhase = finish.args[0]
-    record = frame.reporter.record
-    if slot := frame.slot:
-        entry: list[Any] = [slot, record.floats[slot + 1], layout.clip(location, layout.PLACE_BYTES)]
-        known = [old for old in record.notes.get("locations", ()) if record.floats[old[0] + 1] == old[1]]
-        known = [old for old in known if record.ints[old[0]]]
-        if entry not in known:
-            # The agent shows the work that is furthest past its deadline, which is most often the oldest.
-            entries = sorted([entry, *(old for old in known if old[0] != slot)], key=lambda old: old[1])
-            if entry in entries[:_MOST_LOCATIONS]:
-                record.note(locations=entries[:_MOST_LOCATIONS])
+    return frame
+
+
+def overdue(name: str, thread: int) -> OpenPhase:
+    """Open a phase for another thread, whose loop has stopped turning.
+
+    The loop has a history of short turns although this phase has none, so it gets a learned deadline at once, and
+    not the start-up timeout.
+    """
+    active = reporter.current()
+    frame = OpenPhase(active)
+    frame.advances = _MANY_TURNS
+    return active.open(name, None, None, thread, "", frame)
 
 
 def enter(name: str, patient: bool = False) -> OpenPhase:

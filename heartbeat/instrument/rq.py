@@ -1,0 +1,72 @@
+"""RQ: a worker is one row, although it forks a process, the work horse, for each job."""
+
+from __future__ import annotations
+
+import os
+
+from heartbeat.instrument.service import ServiceAdapter, is_served
+from heartbeat.worker import errors, work
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class RqAdapter(ServiceAdapter):
+    package = "rq"
+    versions = ("2.0", "4")
+
+    def install(self) -> None:
+        from rq import worker
+        from rq.job import Job
+
+        self._working = False
+        self._status: int | None = None  # Of the last horse.
+        base = getattr(worker, "BaseWorker", worker.Worker)
+        self.wrap(base if hasattr(base, "work") else worker.Worker, "work", self._start)
+        self.wrap(worker.Worker, "execute_job", self._before_horse, self._after_horse)
+        self.wrap(worker.Worker, "wait_for_horse", after=self._keep_status)
+        self.wrap(Job, "perform", self._begin, lambda finish, _, error: finish and finish(error))
+        self.when_imported("rq.worker_pool", self._hook_pool)
+
+    def _hook_pool(self, module: Any) -> None:
+        def start_master(*_: object, **__: object) -> None:
+            from multiprocessing.popen_fork import Popen
+
+            self.supervise()
+            self.on_exits(Popen)
+
+        def listening(pool: Any, *_: object) -> None:
+            self.stop_by_signal(unless=lambda: pool.status == pool.Status.STOPPED)
+
+        self.wrap(module.WorkerPool, "start", start_master)
+        self.wrap(module.WorkerPool, "_install_signal_handlers", lambda pool: pool, listening)
+        self.wrap(module, "run_worker", lambda *_, **__: self.serve_in_pool())
+
+    def _start(self, worker: Any, *_: object, **__: object) -> None:
+        self._working, self._worker = True, worker
+        if not is_served():
+            self.serve()
+            # To RQ a second signal means to kill the job.
+            self.stop_by_signal(unless=lambda: self._worker._shutdown_requested_date)
+
+    def _begin(self, job: Any) -> Any:
+        # A client runs jobs too, from a queue that is not asynchronous.
+        return work.begin(str(job.func_name), job.id) if self._working else None
+
+    def _before_horse(self, worker: Any, job: Any, *_: object) -> Any:
+        self._status = None
+        if any(kind.__name__ == "SpawnWorker" for kind in type(worker).__mro__):
+            return self._begin(job)  # Its horse shares no memory with it, so the job is followed from here.
+        work.lend()
+        return work.reclaim
+
+    def _keep_status(self, _: object, result: Any, error: BaseException | None) -> None:
+        if result and result[1] is not None and not self._worker._stopped_job_id:
+            self._status = result[1]
+
+    def _after_horse(self, finish: Any, *_: object) -> None:
+        if self._status:
+            finish(f"its work horse {errors.describe_exit(os.waitstatus_to_exitcode(self._status))}")
+        else:
+            finish(None)

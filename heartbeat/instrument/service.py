@@ -1,0 +1,208 @@
+"""What the adapters of queue workers, servers and pools have in common."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import signal
+import sys
+import threading
+from time import monotonic
+
+from heartbeat.instrument.adapter import Adapter
+from heartbeat.worker import identity, reporter, work
+from heartbeat.worker.record import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+REVIEW_SECONDS = 1.0  # How often open work is looked at, on the adapters' thread.
+_LATE_SECONDS = 3.0
+
+_served_pid = 0
+
+
+class ServiceAdapter(Adapter):
+    def serve(self) -> None:
+        """This process is the framework's, and is idle between its units of work."""
+        self._take_over()
+        work.life_only(False)
+        work.rest()
+
+    def serve_in_pool(self, slot: int | None = None) -> None:
+        """As `serve`, for a process that a master replaces. Those that hold one slot in turn are one row."""
+        work.join_pool(slot)
+        self._take_over()
+
+    def supervise(self) -> None:
+        """This process only starts and replaces those that do the work."""
+        self._take_over()
+        work.life_only(True)
+
+    def serve_as_guest(self) -> Callable[[], bool]:
+        """For a server or pool that may be the whole program, or a side line of one that has a loop of its own.
+
+        The process is idle between units of work until it takes a step outside them. From then on it is judged on
+        its own loop, whose hang the idleness would hide. The result says whether the guest is still all there is.
+        """
+        active = reporter.current()
+        if not is_served():
+            work.life_only(False)
+            active.guess_rest()
+            self.on_off(_watch_life_only)
+        return lambda: active.guessed_rest
+
+    def supervise_as_guest(self) -> None:
+        """For the owner of a pool, which may do anything else as well: judged on life, until it reports."""
+        if reporter.active is not None:
+            return
+
+        def review() -> None:
+            if work.explicit() or reporter.current().record.ints[layout.PROGRESS_AT]:
+                cancel()
+                if not is_served():
+                    work.life_only(False)
+
+        work.life_only(True)
+        cancel = self.every(REVIEW_SECONDS, review)
+
+    def stop_by_signal(self, unless: Callable[[], object] = lambda: False) -> None:
+        """A drain becomes a SIGTERM to this process, which is the framework's warm shutdown."""
+        self.on_stop(lambda: None if unless() else os.kill(os.getpid(), signal.SIGTERM))
+
+    def on_exits(self, popen: Any, ended: Callable[[Any, int], None] | None = None) -> None:
+        """Pass on how each child ends, which only a parent learns. `popen` is how multiprocessing waits for one."""
+        parent = os.getpid()
+
+        def before(child: Any, *_: object, **__: object) -> Any:
+            return child if child.returncode is None and os.getpid() == parent else None
+
+        def after(child: Any, code: int | None, _: object) -> None:
+            if child is not None and code is not None:
+                ended(child, code) if ended else work.child_ended(child.pid, code)
+
+        self.wrap(popen, "poll", before, after)
+
+    def _take_over(self) -> None:
+        global _served_pid
+        _served_pid = os.getpid()
+        self.on_off(_watch_life_only)
+
+
+def _watch_life_only() -> None:
+    """Without its adapter the process would read as idle, whatever became of it."""
+    if reporter.active is not None and not work.explicit():
+        work.life_only(True)
+
+
+def is_served() -> bool:
+    """Whether an adapter has already said what kind of process this is."""
+    return _served_pid == os.getpid()
+
+
+def in_rank() -> bool:
+    """A rank is judged on its steps. A server or pool within it is no worker."""
+    place = identity.placement(os.environ)
+    return bool(place and place.lockstep)
+
+
+def part_of_other_work() -> bool:
+    """Whether a pool that is made here helps a training job, or a framework's worker, with its work."""
+    return bool(_served_pid) or "torch" in sys.modules or in_rank()
+
+
+def task_name(function: Any) -> str:
+    """The name of what a pool was given to call, with none of its arguments."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None)
+    return (name if isinstance(name, str) else type(function).__name__).rpartition("<locals>.")[2]
+
+
+def next_slot(taken: Sequence[int], size: int) -> int:
+    """The slot, from 1, for a new process of a pool. `taken` are those of the living ones, oldest first.
+
+    In a reload the new processes start before the old ones end, and each takes the slot of the one that it replaces.
+    """
+    return min(
+        range(1, max(size, 1) + 1), key=lambda slot: (taken.count(slot), slot in taken and taken.index(slot))
+    )
+
+
+class OpenEndedWork:
+    """Work that may rightly go on for ever in silence, such as a subscription, or may be an ordinary task.
+
+    It is kept from stalling until work of that name has been seen to end by itself, and after that for twice as
+    long as the longest took.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._longest: dict[str, float] = {}
+        self._open: dict[
+            Any, tuple[str, float]
+        ] = {}  # By the call that finishes it: its name, and when it began.
+        self._moved_at: dict[Any, float] = {}
+        adapter.every(REVIEW_SECONDS, self._review)
+
+    def add(self, finish: Any, name: str) -> None:
+        self._moved_at[finish] = now = monotonic()
+        self._open[finish] = name, now
+
+    def moved(self, finish: Any, waits_for_client: bool = False) -> None:
+        self._moved_at[finish] = math.inf if waits_for_client else monotonic()
+
+    def remove(self, finish: Any, ended_by_itself: bool) -> None:
+        name, began = self._open.pop(finish)
+        del self._moved_at[finish]
+        if ended_by_itself and (name in self._longest or len(self._longest) < layout.MOST_PHASES):
+            self._longest[name] = max(self._longest.get(name, 0.0), monotonic() - began)
+
+    def _review(self) -> None:
+        now = monotonic()
+        for finish, (name, _) in list(self._open.items()):
+            if (
+                now - self._moved_at.get(finish, now)
+                < 2 * self._longest.get(name, math.inf) + 2 * REVIEW_SECONDS
+            ):
+                work.renew(finish)
+
+
+class Pulse:
+    """A loop that must keep turning, also in an idle worker. While it does not, a phase of this name is open.
+
+    Make it on the loop's thread. The phase has a learned deadline, so nothing is ended on its account.
+    """
+
+    def __init__(self, adapter: Adapter, name: str, excused: Callable[[], object] = lambda: False) -> None:
+        self._name, self._excused = name, excused
+        self._thread = threading.get_native_id()
+        self._at = monotonic()
+        self._phase: reporter.OpenPhase | None = None
+        self._lock = threading.Lock()
+        self._cancel = adapter.every(REVIEW_SECONDS, self._review)
+        self._closed = False
+        adapter.on_off(self.close)
+
+    def beat(self) -> None:
+        self._at = monotonic()
+
+    def close(self) -> None:
+        self._cancel()
+        self._closed = True
+        self._review()
+
+    def _review(self) -> None:
+        if self._closed or self._excused():
+            self.beat()
+        with self._lock:
+            late = monotonic() - self._at > _LATE_SECONDS
+            if late and self._phase is None:
+                self._phase = work.overdue(self._name, self._thread)
+                # The lines at which tasks await would hide the one that blocks them all.
+                self._phase.reporter.record.note(locations=[])
+            elif self._phase is not None and not late:
+                work.leave(self._phase)
+                self._phase = None
