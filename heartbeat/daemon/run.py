@@ -70,8 +70,8 @@ def _start_monitoring(
 ) -> None:
     """Adds to `env` what the command needs in order to report."""
     configure_log("run", options.daemon)
-    name = printable(identity.worker_name(env, identity.launcher_rank(env), argv), NAME_LENGTH)
-    group = printable(identity.group_name(env), NAME_LENGTH)
+    name = printable(identity.worker_name(env, identity.command_rank(env, argv), argv), NAME_LENGTH)
+    group = printable(identity.group_name(env, argv), NAME_LENGTH)
     launcher_name = printable(identity.worker_name(env, None, argv), NAME_LENGTH)
     keep_group = bool(env.get("HEARTBEAT_GROUP", "").strip())
     merger = Merger(

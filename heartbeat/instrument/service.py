@@ -11,7 +11,7 @@ import threading
 from time import monotonic
 
 from heartbeat.instrument.adapter import Adapter
-from heartbeat.worker import identity, reporter, work
+from heartbeat.worker import launchers, reporter, work
 from heartbeat.worker.record import layout
 
 TYPE_CHECKING = False
@@ -105,7 +105,7 @@ def is_served() -> bool:
 
 def in_rank() -> bool:
     """A rank is judged on its steps. A server or pool within it is no worker."""
-    place = identity.placement(os.environ)
+    place = launchers.placement(os.environ)
     return bool(place and place.lockstep)
 
 

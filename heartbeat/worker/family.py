@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
-from heartbeat.worker import identity
+from heartbeat.worker import identity, launchers
 from heartbeat.worker.record import folder, layout
 from heartbeat.worker.safety import reraise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
-_MOST_ANCESTORS = 32
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/PID/stat.
 # Celery's pool exits with these when it replaces a process that has done its share, and when it shrinks.
 _BILLIARD_EXITS = [155, 15]
@@ -28,12 +26,12 @@ def introduce(
     `pooled`: it is known to be a pool's process, and `number` is its place there if the pool has one for it.
     """
     env = os.environ
-    place = identity.placement(env)
-    rank = place.rank if place else None
+    place = launchers.placement(env)
+    rank, seat = place.rank if place else None, launchers.seat(env)
     own_name = fit(name or identity.worker_name(env, rank, sys.orig_argv))
     own_group = fit(group or identity.group_name(env))
     # What a child would inherit, or would get from running the same `init` again.
-    origin = [env.get("HEARTBEAT_NAME", "")[: layout.NAME_LENGTH].encode(errors="replace").hex(), rank]
+    origin = [env.get("HEARTBEAT_NAME", "")[: layout.NAME_LENGTH].encode(errors="replace").hex(), seat]
     notes: dict[str, object] = {"name": own_name, "group": own_group}
     notes |= {"origin": origin, "child": False, "rank": None, "lockstep": False, "pool_of": 0}
 
@@ -47,11 +45,11 @@ def introduce(
             own_group = fit(group or theirs["group"])
             child = _as_child(theirs["name"], own_group, number, own_name if name and pooled else None)
             return notes | child | {"group": own_group, "parent": theirs.get("pid", 0)}
-        if theirs.get("origin", origin)[1] == rank:
+        if theirs.get("origin", origin)[1] == seat:
             place = None  # It has a name of its own, but the rank is its parent's.
     elif pooled or ((forked or _started_by_multiprocessing()) and not name):
         serves = _serves_a_pool() or (place and place.lockstep)
-        if pooled or (serves and rank == identity.launcher_rank(_variables_at_exec())):
+        if pooled or (serves and seat == launchers.seat(_variables_at_exec())):
             return (
                 notes | _as_child(own_name, own_group, number, name and own_name) | {"parent": os.getppid()}
             )
@@ -61,11 +59,31 @@ def introduce(
 
     notes |= {
         "given": name and own_name,
+        "job": fit(identity.group_name(env)),
         "lockstep": identity.in_lockstep(env, bool(place and place.lockstep)),
     }
-    if place:
-        notes |= {"rank": rank, "world_size": place.world_size, "local_world_size": place.local_world_size}
-    return notes
+    return notes | _ranked(place) if place else notes
+
+
+def placed_since(notes: dict[str, Any]) -> dict[str, object]:
+    """The changes for a process whose launcher's variables were set only after it had registered.
+
+    Lightning's first process sets them when training begins, and then starts the other ranks.
+    """
+    env = os.environ
+    place, job = launchers.placement(env), fit(identity.group_name(env))
+    if place is None or notes.get("job", job) == job:
+        return {}
+    changes = _ranked(place) | {"job": job, "lockstep": identity.in_lockstep(env, place.lockstep)}
+    if notes["group"] == notes["job"]:
+        changes["group"] = job
+    if not notes.get("given"):
+        changes["name"] = fit(identity.worker_name(env, place.rank, sys.orig_argv))
+    return changes
+
+
+def _ranked(place: launchers.Placement) -> dict[str, object]:
+    return {"rank": place.rank, "world_size": place.world_size, "local_world_size": place.local_world_size}
 
 
 def into_pool(notes: dict[str, Any], number: int | None, name: str | None) -> dict[str, object]:
@@ -131,7 +149,7 @@ def reporting_ancestor() -> dict[str, Any] | None:
 
         where = folder.prepare()
         names = [name for name in os.listdir(where) if name.endswith(layout.SUFFIX)]
-        for pid in _ancestors():
+        for pid in launchers.ancestors():
             for name in (name for name in names if name.startswith(f"{pid}-")):
                 descriptor = folder.open_record(os.path.join(where, name))
                 try:
@@ -144,15 +162,6 @@ def reporting_ancestor() -> dict[str, Any] | None:
     except (OSError, ImportError, ValueError) as error:
         reraise_if_from_handler(error)
     return None
-
-
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    for _ in range(_MOST_ANCESTORS):
-        if pid <= 0:
-            return
-        yield pid
-        pid = int(_stat(pid)[1])
 
 
 def _stat(pid: int) -> list[bytes]:

@@ -6,7 +6,6 @@ import os
 import sys
 
 from heartbeat.worker import launchers
-from heartbeat.worker.launchers import placement as placement
 
 TYPE_CHECKING = False  # Importing typing would cost more than the rest of `import heartbeat`.
 if TYPE_CHECKING:
@@ -18,12 +17,12 @@ _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "
 
 
 def launcher_rank(env: Mapping[str, str]) -> int | None:
-    place = placement(env)
+    place = launchers.placement(env)
     return place.rank if place else None
 
 
 def local_rank(env: Mapping[str, str]) -> int | None:
-    place = placement(env)
+    place = launchers.placement(env)
     return place.local_rank if place else None
 
 

@@ -16,6 +16,7 @@ _sampled_in: object = None  # The record whose times an adapter measures, which 
 def join(rank: int, world_size: int) -> None:
     """The process group knows the rank even where no launcher's variables tell it."""
     record = reporter.current().record
+    record.note(**family.placed_since(record.notes))
     changes: dict[str, object] = {"rank": rank, "world_size": world_size, "child": False, "pool_of": 0}
     if record.notes["rank"] != rank and not record.notes.get("given"):
         changes["name"] = family.fit(identity.worker_name(os.environ, rank, sys.orig_argv))

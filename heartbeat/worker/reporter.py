@@ -72,6 +72,7 @@ class Reporter:
         self._step: int | None = None
         self._framework_counts = False
         self._beats = 0
+        self._first_beat = True
         self._marks = 0
         self._marks_at_step = self._marks_two_steps_ago = -1
         self._marks_per_step = Fewest()
@@ -113,6 +114,10 @@ class Reporter:
             elif frame.slot:
                 record.floats[frame.slot + 1] = now
                 record.ints[frame.slot + 2] = frame.advances = frame.advances + 1
+        if self._first_beat:
+            self._first_beat = False
+            if changes := family.placed_since(record.notes):
+                record.note(**changes)
         if numbers:
             self.numbers.set(numbers, self._beats if self._step is None else self._step)
         if not self.thread.loops:

@@ -141,6 +141,20 @@ def family(stage, code, size, env=None):
     return stage.all()
 
 
+def test_a_first_process_that_starts_the_other_ranks_as_lightning_does(stage):
+    first = LIGHTNING | {"LOCAL_RANK": "0"}
+    code = f"heartbeat.init(); os.environ.update({first}); start('spawn', LOCAL_RANK='1'); start('fork')"
+    family(stage, f"{code}; heartbeat.beat()", 3)
+
+    def seen():
+        return {
+            ("child" if "-child-" in w.name else w.name, w.rank, w.lockstep) for w in stage.all().values()
+        }
+
+    until(lambda: seen() == {("rank-0", 0, True), ("rank-1", 1, True), ("child", None, False)}, seen)
+    assert stage.all()["rank-0"].group == stage.all()["rank-1"].group == "torch-n1-7"
+
+
 def test_children_of_a_rank_never_report_as_the_rank(stage):
     code = "heartbeat.beat(step=7); start('fork'); start('spawn'); start('forkserver')"
     workers = family(stage, code, 4, TORCHRUN)
