@@ -7,8 +7,10 @@ it, rounded down so far that two monitors seldom differ.
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 
+from heartbeat.core.model.states import OUT_OF_TOUCH
 from heartbeat.core.model.view import Worker
 from heartbeat.core.policy.rules import Rule
 from heartbeat.core.policy.trouble import Trouble
@@ -38,7 +40,8 @@ def leading(trouble: Trouble, workers: Sequence[Worker]) -> Worker:
     culprits = set(trouble.group.culprits)
     if trouble.group.lockstep:
         return min(workers, key=lambda worker: (worker.name not in culprits, natural(worker.name)))
-    return min(workers, key=lambda worker: (round(worker.since, 3), worker.name))
+    # When an outage began depends on when each monitor happened to ping.
+    return min(workers, key=lambda w: (math.inf if w.state in OUT_OF_TOUCH else round(w.since, 3), w.name))
 
 
 def digest(*parts: object) -> str:

@@ -96,7 +96,7 @@ class Judge:
         self._ruling = ruling
         if ruling.state is not State.STALLED:
             self._stall = None
-        elif self._stall is None and (found := self._silence):
+        elif (found := self._silence) and (self._stall is None or self._stall.is_behind(found)):
             progress_at = found.activity.progress_at
             self._stall = SavedStall(
                 seen.incarnation, progress_at, self._since, found.seconds, found.deadline

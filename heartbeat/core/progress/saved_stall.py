@@ -18,7 +18,7 @@ class SavedStall(msgspec.Struct, frozen=True):
     incarnation: str
     progress_at: float
     since: float
-    seconds: float  # Of silence, when the stall was found.
+    seconds: float  # Of silence, when this was saved.
     deadline: float
 
     @classmethod
@@ -28,8 +28,12 @@ class SavedStall(msgspec.Struct, frozen=True):
         except msgspec.ValidationError:
             return None
 
+    def is_behind(self, silence: Silence) -> bool:
+        """Whether it is worth saving again. Each time costs a write, so a long stall is saved less often."""
+        return silence.seconds > self.seconds + max(2.0, self.seconds / 10)
+
     def continued(self, incarnation: str, silence: Silence | None, last: Silence | None) -> Silence | None:
-        """The silence with what was saved added to it, or None if it is not the same one. `last` was the last."""
+        """The silence plus what was saved, or None if it is another one. `last` is from the poll before."""
         if silence is None or incarnation != self.incarnation:
             return None
         seconds = self.seconds + silence.seconds
