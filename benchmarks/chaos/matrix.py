@@ -1,4 +1,5 @@
 """The fault matrix: break a real fleet in each way, and print what its monitor said and when.
+Then the trials of harm.py: through faults of our own, healthy jobs must end as they do without Heartbeat.
 
 Exits 0 if every requirement holds, 1 if one fails, and 2 if it cannot run here.
 """
@@ -18,7 +19,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.chaos import links, processes, resources
+from benchmarks.chaos import harm, links, processes, resources
 from benchmarks.chaos.lab import Lab, Row
 
 FAULTS = {
@@ -50,6 +51,8 @@ def what_is_missing(names: Sequence[str]) -> str:
     absent = {package for tool, package in tools.items() if not shutil.which(tool)}
     if any(name.startswith("clock") for name in names) and not resources.faketime_library():
         absent.add("libfaketime")
+    if any("hung-" in name for name in names) and not os.path.exists("/dev/fuse"):
+        return "it needs /dev/fuse, for a mount that hangs"
     if absent:
         return f"tools are missing: apt-get install {' '.join(sorted(absent))}"
     trial = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True)
@@ -58,14 +61,19 @@ def what_is_missing(names: Sequence[str]) -> str:
 
 def inject(name: str, folder: Path) -> None:
     """As the first process of its namespaces."""
-    lab = Lab(folder)
+    row = Row()
     try:
-        FAULTS[name](lab)
-        lab.finish()
+        if harm.is_trial(name):
+            harm.run_trial(name, folder, row)
+        else:
+            lab = Lab(folder)
+            row = lab.row
+            FAULTS[name](lab)
+            lab.finish()
     except Exception as error:
         traceback.print_exc()
-        lab.row.failures.append(f"it could not go on: {error}")
-    (folder / "row.json").write_text(json.dumps(dataclasses.asdict(lab.row)))
+        row.failures.append(f"it could not go on: {error}")
+    (folder / "row.json").write_text(json.dumps(dataclasses.asdict(row)))
     os._exit(0)
 
 
@@ -78,13 +86,13 @@ def run(names: Sequence[str], jobs: int, base: Path) -> dict[str, Row]:
             now = time.monotonic()
             if waiting and len(running) < (1 if waiting[0] == ALONE else jobs) and now > last_start + STAGGER:
                 name, last_start = waiting.pop(0), now
-                running[name] = _launch(name, base / name), now
+                running[name] = _launch(name, base / _folder_name(name)), now
             for name, (process, began) in list(running.items()):
                 if now > began + LONGEST:
                     process.kill()
                 if process.poll() is not None:
                     del running[name]
-                    rows[name] = row = _collect(base / name)
+                    rows[name] = row = _collect(base / _folder_name(name))
                     print(f"{name}: {'; '.join(row.failures) or 'ok'}", file=sys.stderr, flush=True)
             time.sleep(0.2)
     finally:
@@ -92,6 +100,10 @@ def run(names: Sequence[str], jobs: int, base: Path) -> dict[str, Row]:
             process.kill()
             process.wait()
     return {name: rows[name] for name in names}
+
+
+def _folder_name(name: str) -> str:
+    return name.replace(":", "-")  # A colon would split it in PYTHONPATH.
 
 
 def _launch(name: str, folder: Path) -> subprocess.Popen[bytes]:
@@ -131,17 +143,28 @@ def table(rows: dict[str, Row]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The faults: {', '.join(FAULTS)}.")
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"The faults: {', '.join(FAULTS)}."
+        f" For the trials of no harm: {', '.join(harm.PARTS)},"
+        f" or harm:FAULT[+FAULT] of {', '.join(harm.FAULTS)}.",
+    )
     parser.add_argument("faults", nargs="*", metavar="FAULT", help="only these (default: all)")
     parser.add_argument("--jobs", type=int, default=8, help="faults side by side (default: 8)")
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the logs and events in this new folder"
     )
+    parser.add_argument(
+        "--pairs", type=int, default=12, help="pairs of faults for each harm part (default: 12)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="chooses those pairs (default: 0)")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    names = list(dict.fromkeys(options.faults or FAULTS))
-    if unknown := [name for name in names if name not in FAULTS]:
-        parser.error(f"there is no fault {unknown[0]!r}; choose from {', '.join(FAULTS)}")
+    parts = {part: harm.trials(part, max(options.pairs, 0), options.seed) for part in harm.PARTS}
+    asked = options.faults or [*FAULTS, *parts]
+    names = list(dict.fromkeys(name for one in asked for name in parts.get(one, [one])))
+    if unknown := [name for name in names if name not in FAULTS and not harm.is_trial(name)]:
+        parser.error(f"there is no fault {unknown[0]!r}; see --help")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     if options.inside:
@@ -164,7 +187,9 @@ def main() -> int:
             except OSError as error:
                 parser.error(f"--keep {base}: {error.strerror}; name a new folder")
         rows = run(names, options.jobs, Path(base).resolve())
-    print(table(rows), end="\n\n")
+    for render, wanted in ((table, False), (harm.table, True)):
+        if part := {name: row for name, row in rows.items() if harm.is_trial(name) == wanted}:
+            print(render(part), end="\n\n")
     failed = {name: row for name, row in rows.items() if row.failures}
     for name, row in failed.items():
         print(f"FAILED {name}: {'; '.join(row.failures)}")

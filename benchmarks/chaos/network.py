@@ -1,6 +1,6 @@
 """Hosts on a bridge, and what can go wrong between them.
 
-This runs inside the network, mount and pid namespaces that chaos.py makes for one fault. They have no name
+This runs inside the network, mount and pid namespaces that matrix.py makes for one fault. They have no name
 and no link to the machine's network, and the kernel removes them, with all in them, when the fault's process ends.
 """
 
@@ -30,7 +30,7 @@ def inside(host: str) -> list[str]:
 class Network:
     def __init__(self, folder: Path) -> None:
         if os.getpid() != 1:
-            raise RuntimeError("this changes mounts and links, so it runs only in namespaces from chaos.py")
+            raise RuntimeError("this changes mounts and links, so it runs only in namespaces from matrix.py")
         self.addresses: dict[str, str] = {}
         self._folder, self._given = folder, 1
         self.publish()

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.parents import Parents
 from heartbeat.core.progress.pools import Pools
 from heartbeat.system.logs import Repeats
+from heartbeat.system.resources import out_of_descriptors
 
 
 class Poller:
@@ -36,6 +39,8 @@ class Poller:
             except Exception:
                 self._complain(source)
                 failed.update(seen.incarnation for seen in last)
+            if last and source.NEEDS_DESCRIPTORS and out_of_descriptors():
+                last = [replace(seen, blind="the sidecar has no descriptor left") for seen in last]
             (processes if source in self._processes else others).extend(last)
         over = bool(processes) and all(process.ending for process in processes)
         others = self._pools.fold(self._parents.relate(others), now, over=over)

@@ -29,6 +29,8 @@ class Source(ABC):
 
     # It observes the life and exit of one pid. What other sources see of that pid is merged into its worker.
     WATCHES_PID: ClassVar[bool] = False
+    # It opens a file or accepts a caller to see progress, so it sees none while no descriptor is free.
+    NEEDS_DESCRIPTORS: ClassVar[bool] = False
     # Variables that the command of `run` must not inherit.
     WITHHELD: ClassVar[tuple[str, ...]] = ()
 

@@ -13,6 +13,7 @@ from heartbeat.agent import process_state
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Ending, Observation
+from heartbeat.system.resources import out_of_descriptors
 from heartbeat.worker.identity import default_name
 
 _LARGEST_PID = 2**31 - 1
@@ -95,6 +96,8 @@ class ProcessSource(Source):
             return process_state.has_ended(self._pidfd)
         if self._birth:
             stat = self._own_stat()
+            if not stat and out_of_descriptors():
+                return not psutil.pid_exists(self._pid)
             # A main thread that left before the others shows as a zombie too.
             return not stat or (stat[process_state.STATE] in b"ZX" and int(stat[process_state.THREADS]) <= 1)
         try:

@@ -31,6 +31,8 @@ _CANNOT_READ = "cannot read"
 
 
 class FileSource(Source):
+    NEEDS_DESCRIPTORS = True
+
     def __init__(self, path: Path) -> None:
         self._path = Path(path).absolute()
         self._name = printable(str(path), NAME_LENGTH)

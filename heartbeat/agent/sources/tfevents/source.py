@@ -31,6 +31,8 @@ _LATE = 3.0
 
 
 class LogdirSource(Source):
+    NEEDS_DESCRIPTORS = True
+
     def __init__(self, path: Path) -> None:
         if re.match(r"[a-z][a-z0-9]+:/", str(path)):
             raise UsageError(f"--logdir {quote(str(path))} is a URL; mount it and give the folder")

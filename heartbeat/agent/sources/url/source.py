@@ -23,7 +23,6 @@ from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.system.http import SILENT, accept_within_limit
-from heartbeat.system.resources import out_of_descriptors
 from heartbeat.system.tasks import spawn
 
 ROUTE = "/api/v1/report"
@@ -34,6 +33,7 @@ Key = tuple[str, str]  # Group and name. Both are empty for the command of `run`
 
 
 class UrlSource(Source):
+    NEEDS_DESCRIPTORS = True
     WITHHELD = ("HEARTBEAT_URL",)
 
     def __init__(self, group: str = "default", *, own_port: bool) -> None:
@@ -66,12 +66,7 @@ class UrlSource(Source):
         for key, poster in list(self._posters.items()):
             if key[1] and now - poster.posted_at > ABANDONED_AFTER:
                 self._end(key, Ending(now, True, "has not reported for a day"))
-        seen = [poster.seen for poster in self._posters.values()]
-        if seen and out_of_descriptors():
-            seen = [
-                replace(one, blind="the sidecar has no descriptor left to accept a report") for one in seen
-            ]
-        return [*self._ended.values(), *seen]
+        return [*self._ended.values(), *(poster.seen for poster in self._posters.values())]
 
     def forget(self, incarnation: str) -> None:
         self._ended.pop(incarnation, None)
