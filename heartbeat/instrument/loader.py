@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Each adapter, which is a module of this package, and the modules whose import starts it.
-ADAPTERS: dict[str, str] = {}
+ADAPTERS = {
+    "torch": "torch",
+    "transformers": "transformers.trainer transformers.modeling_utils",
+    "accelerate": "accelerate",
+    "lightning": "lightning.pytorch lightning.fabric pytorch_lightning",
+}
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 

@@ -1,0 +1,172 @@
+"""The training loop of any torch program: loader, backward, optimizer, compiler and checkpoints."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from heartbeat.instrument.torch import distributed, hooks, training
+from heartbeat.instrument.torch.loss import Origin
+from heartbeat.instrument.torch.training import CHECKPOINT, DATA, FIRST_BATCH, End, Training
+from heartbeat.worker import reporter
+
+_CHECKPOINTS = "torch.distributed.checkpoint"
+_TAKE_OVER = 16  # Steps of another optimizer, with none of the one that counts.
+
+
+class TorchAdapter(hooks.TrainingAdapter):
+    package = "torch"
+    versions = ("2.4", "3")
+
+    def install(self) -> None:
+        self._optimizers = _Optimizers()
+        self._end_compile: End | None = None
+        self.on_off(register_optimizer_step_pre_hook(self.guard(self._optimizers.before_step)).remove)
+        self.on_off(register_optimizer_step_post_hook(self.guard(self._optimizers.after_step)).remove)
+        self.follow(DataLoader, "__iter__", _start_loader)
+        self.follow(_BaseDataLoaderIter, "__next__", _fetch)
+        self.follow(torch.autograd, "backward", _backward)
+        self.follow(torch.amp.GradScaler, "scale", _scale)
+        self.follow(torch.serialization, "save", _save, "torch")
+        self.when_imported("torch._dynamo.callback", self._hook_compiler)
+        self.when_imported(f"{_CHECKPOINTS}.state_dict_saver", self._hook_saver)
+        self.when_imported(f"{_CHECKPOINTS}.state_dict_loader", self._hook_loader)
+        if torch.distributed.is_available():
+            distributed.Distributed(self).install()
+
+    def _hook_compiler(self, module: Any) -> None:
+        # Callbacks that are registered with the handler would be lost at `torch.compiler.reset()`.
+        self.follow(module.CompilationCallbackHandler, "run_start_callbacks", self._begin_compile)
+        self.follow(module.CompilationCallbackHandler, "run_end_callbacks", self._finish_compile)
+
+    def _begin_compile(self, run: Training, /, *args: Any, **kwargs: Any) -> None:
+        if run.reports and self._end_compile is None:
+            self._end_compile = run.phase("compile", patient=True)
+
+    def _finish_compile(self, run: Training, /, *args: Any, **kwargs: Any) -> None:
+        end, self._end_compile = self._end_compile, None
+        if end:
+            end(None, None)
+
+    def _hook_saver(self, module: Any) -> None:
+        self.follow(module, "save", lambda run, /, *_, **kwargs: run.save(_folder(kwargs)), _CHECKPOINTS)
+        self.follow(module, "async_save", self._save_in_background, _CHECKPOINTS)
+
+    def _hook_loader(self, module: Any) -> None:
+        self.follow_phase(module, "load", "load checkpoint", _CHECKPOINTS, patient=True)
+
+    def _save_in_background(self, run: Training, /, *args: Any, **kwargs: Any) -> End | None:
+        if not run.reports:
+            return None
+        saved, leave = run.begin_save(), run.phase(CHECKPOINT, patient=True)
+
+        def uploaded(future: Future[Any]) -> None:
+            saved(_folder(kwargs), RuntimeError("cancelled") if future.cancelled() else future.exception())
+
+        def staged(result: Any, error: BaseException | None) -> None:
+            if leave:
+                leave(result, error)
+            future = getattr(result, "upload_completion", result)
+            if isinstance(future, Future):
+                future.add_done_callback(self.guard(uploaded))
+            else:
+                saved(_folder(kwargs), error)
+
+        return staged
+
+
+class _Optimizers:
+    """Of several optimizers, the first to step counts the steps, for as long as it is in use."""
+
+    def __init__(self) -> None:
+        self._counting: Any = lambda: None
+        self._began = False
+        self._missed: dict[int, int] = {}
+
+    def before_step(self, optimizer: Any, *_: Any) -> None:
+        if self._counting() is not optimizer:
+            self._missed[id(optimizer)] = missed = self._missed.get(id(optimizer), 0) + 1
+            if self._counting() is not None and missed < _TAKE_OVER:
+                return
+            self._counting = weakref.ref(optimizer)
+        self._began = True
+        self._missed.clear()
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        # A subclass that calls its parent's `step` runs the hooks twice, one pair inside the other.
+        if self._began and self._counting() is optimizer and (run := training.current()):
+            self._began = False
+            if not run.knows_device:
+                run.note_device(next((p for group in optimizer.param_groups for p in group["params"]), None))
+            if not run.frameworks:
+                run.step()
+
+
+def _start_loader(run: Training, loader: Any, /) -> End | None:
+    reporter.current()  # Before the loader's processes start, which must find their parent's record.
+    return run.phase(FIRST_BATCH) if loader.num_workers else None
+
+
+def _fetch(run: Training, iterator: Any, /) -> End | None:
+    # Starting processes or filling a shuffle buffer takes far longer than a batch, so it is learned apart.
+    starts = not iterator._num_yielded and (
+        iterator._num_workers or isinstance(iterator._dataset, IterableDataset)
+    )
+    run.exhausted = False
+    if not run.steps and not run.frameworks:
+        run.end_interlude()
+    leave = run.phase(FIRST_BATCH if starts else DATA)
+
+    def end(result: Any, error: BaseException | None) -> None:
+        if leave:
+            leave(result, error)
+        if isinstance(error, StopIteration):
+            run.exhausted = True
+            if not run.steps and not run.frameworks:
+                run.rest()  # A program that does not train may have nothing more to show.
+
+    return end
+
+
+def _backward(run: Training, /, *args: Any, **kwargs: Any) -> End | None:
+    if torch._C._current_graph_task_id() != -1:
+        return None  # Activation checkpointing calls it from within a backward pass.
+    if not run.reports:
+        return None  # Gradients alone, as for a saliency map, are no training.
+    if hooks.argument(args, kwargs, 1, "grad_tensors") is None:
+        roots = hooks.argument(args, kwargs, 0, "tensors")
+        run.losses.add(roots[0] if isinstance(roots, list | tuple) and roots else roots, Origin.BACKWARD)
+    # `attach` splits the pass into `backward` and `allreduce` itself.
+    leave = None if run.attached else run.phase("backward")
+
+    def end(result: Any, error: BaseException | None) -> None:
+        if leave:
+            leave(result, error)
+        if error is None:
+            run.after_backward()
+
+    return end
+
+
+def _scale(run: Training, /, *args: Any, **kwargs: Any) -> None:
+    run.losses.add(hooks.argument(args, kwargs, 1, "outputs"), Origin.SCALER)
+
+
+def _save(run: Training, /, *args: Any, **kwargs: Any) -> End | None:
+    """Pickling a tensor calls `torch.save` too, with a buffer, and so may a data set that fills a cache."""
+    target = hooks.argument(args, kwargs, 1, "f")
+    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+    if not isinstance(path, str | os.PathLike) or run.innermost() in (DATA, FIRST_BATCH):
+        return None
+    return run.save(path)
+
+
+def _folder(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", "")

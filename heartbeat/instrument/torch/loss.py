@@ -1,0 +1,86 @@
+"""Each step's loss, read without ever waiting for a device."""
+
+from __future__ import annotations
+
+from collections import deque
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from heartbeat.worker import reporter, work
+from heartbeat.worker.record import layout
+
+_NAME = "loss"
+_MOST_PARTS = 1024  # Of one step.
+_MOST_UNREAD = 64  # Steps. The host is seldom more than a few ahead of its GPU.
+
+
+class Origin(IntEnum):
+    """Where a loss was seen. The same one passes several of these, and the highest knows it best."""
+
+    BACKWARD = 0  # Perhaps multiplied by a scaler.
+    SCALER = 1
+    ACCELERATE = 2
+    FRAMEWORK = 3
+
+
+class _Part(NamedTuple):
+    """One micro-batch's loss: a number, or a copy that is on its way from the GPU until `event` has passed."""
+
+    value: Any
+    event: Any = None
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._origin = Origin.BACKWARD
+        self._averaged = False
+        self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
+        self._unread: deque[tuple[int, list[_Part], int]] = deque(maxlen=_MOST_UNREAD)
+        self._written: float | None = None
+        self._yielded = False
+
+    def add(self, loss: Any, origin: Origin, averaged: bool = False) -> None:
+        """The parts of a step are added up or, if each is a whole loss, `averaged`."""
+        # Reading a subclass could start a collective, as with a DTensor, and a traced tensor has no value.
+        if origin < self._origin or self._yielded or type(loss) is not torch.Tensor or loss.numel() != 1:
+            return
+        if not loss.is_floating_point() or torch._C._functorch.is_functorch_wrapped_tensor(loss):
+            return
+        if origin > self._origin:
+            self._parts.clear()
+        self._origin, self._averaged = origin, averaged
+        if loss.is_cpu:
+            self._parts.append(_Part(loss.item()))
+        elif loss.is_cuda and not torch.cuda.is_current_stream_capturing():
+            copy, event = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+            event.record(torch.cuda.current_stream(loss.device))
+            self._parts.append(_Part(copy, event))
+
+    def report(self) -> None:
+        """A step has ended. Report the losses that have arrived, each under the step that it belongs to."""
+        if self._parts:
+            divisor = len(self._parts) if self._averaged else 1
+            self._unread.append((reporter.current().step, [*self._parts], divisor))
+            self._parts.clear()
+        while self._unread and _have_arrived(self._unread[0][1]):
+            step, parts, divisor = self._unread.popleft()
+            self._write(sum(float(part.value) for part in parts) / divisor, step)
+
+    def _write(self, loss: float, step: int) -> None:
+        record = reporter.current().record
+        names = record.notes["numbers"]
+        if _NAME in names:
+            # Any other value there is the job's own `beat(loss=...)`, which from now on is the only one.
+            shown = record.floats[layout.NUMBERS + names.index(_NAME)]
+            self._yielded = self._yielded or (shown != self._written and shown == shown)
+        if not self._yielded:
+            self._written = loss
+            work.numbers({_NAME: loss}, step)
+
+
+def _have_arrived(parts: list[_Part]) -> bool:
+    events = [part.event for part in parts if part.event is not None]
+    # While a CUDA graph is being captured, even asking about an event would spoil it.
+    return not events or (not torch.cuda.is_current_stream_capturing() and all(e.query() for e in events))

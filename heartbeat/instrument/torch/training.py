@@ -1,0 +1,159 @@
+"""One process's training, as all its adapters report it: steps, phases and checkpoints, each counted once."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import torch
+
+from heartbeat.instrument.torch.loss import Losses
+from heartbeat.worker import lockstep, reporter, work
+from heartbeat.worker.record import layout
+
+# What follows a hooked call: it gets the call's result, and its exception or None.
+End = Callable[[Any, "BaseException | None"], object]
+
+CHECKPOINT, DATA, FIRST_BATCH = "checkpoint", "data", "first batch"
+# The processes that torch starts for a rank. They load data and save checkpoints, but are not ranks.
+_HELPERS = ("torch.utils.data.", "torch.distributed.checkpoint.", "torchdata.")
+
+
+class Training:
+    def __init__(self) -> None:
+        self.losses = Losses()
+        self.before_step: Callable[[], None] = lambda: None
+        self.after_backward: Callable[[], None] = lambda: None
+        self.exhausted = False  # A loader has run out, and nothing has been fetched since.
+        self.steps = 0
+        self.frameworks = (
+            0  # While one of them runs the loop, it counts the steps, and the optimizer does not.
+        )
+        self._saves: set[object] = set()  # Those under way. One checkpoint is often made of several.
+        self._interlude: reporter.OpenPhase | None = None
+        self.knows_device = False
+
+    @property
+    def reports(self) -> bool:
+        return reporter.active is not None
+
+    @property
+    def attached(self) -> bool:
+        return lockstep.attached is not None and lockstep.attached.reporter is reporter.active
+
+    @property
+    def saves(self) -> bool:
+        return bool(self._saves)
+
+    def step(self, number: int | None = None) -> None:
+        self.end_interlude()
+        self.steps += 1
+        self.before_step()
+        work.step(number)
+        self.losses.report()
+
+    def innermost(self) -> str:
+        """The name of this thread's phase."""
+        frame = reporter.active and reporter.active.open_frame()
+        return str(frame.reporter.record.notes["phases"][frame.phase]) if frame else ""
+
+    def phase(self, name: str, patient: bool = False) -> End | None:
+        """Open it, unless the job or another adapter has just done so."""
+        if self.innermost() == name:
+            return None
+        frame = work.enter(name, patient=patient)
+        return lambda result, error: work.leave(frame)
+
+    def begin_interlude(self, name: str) -> None:
+        """Until the next step, the process does something else, which gets the start-up timeout."""
+        self.end_interlude()
+        self._interlude = work.enter(name, patient=True)
+
+    def rest(self) -> None:
+        """The loop has ended. What follows may take any time, unless there are peers that it could hold up."""
+        self.end_interlude()
+        if self.innermost():
+            return  # The loop was part of a task or a phase, whose deadline goes on.
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.begin_interlude("after training")
+        else:
+            self._interlude = reporter.current().enter(None)
+
+    def end_interlude(self) -> None:
+        if self._interlude is not None:
+            work.leave(self._interlude)
+            self._interlude = None
+
+    def run_framework(self, trains: bool = True) -> End:
+        """A framework's own loop begins."""
+        self.frameworks += 1
+        if trains:
+            self.begin_interlude("first step")
+
+        def end(result: Any, error: BaseException | None) -> None:
+            self.frameworks -= 1
+            if not self.frameworks:
+                self.rest()
+
+        return end
+
+    def save(self, path: Any) -> End | None:
+        """A checkpoint is written by this call. If `path` is None, the call may return it."""
+        if not self.reports:
+            return None
+        saved, leave = self.begin_save(), self.phase(CHECKPOINT, patient=True)
+
+        def end(result: Any, error: BaseException | None) -> None:
+            if leave:
+                leave(result, error)
+            saved(result if path is None else path, error)
+
+        return end
+
+    def begin_save(self) -> End:
+        """The result takes the path, in any thread, once the checkpoint is whole or has failed."""
+        active, token = reporter.current(), object()
+        step, is_part = active.step, bool(self._saves)
+        self._saves.add(token)
+
+        def saved(path: Any, error: BaseException | None) -> None:
+            self._saves.discard(token)
+            if error is None and not is_part:
+                where = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+                active.record.note(checkpoint=[monotonic(), step, layout.clip(where, layout.TEXT_BYTES)])
+
+        return saved
+
+    def note_device(self, tensor: Any) -> None:
+        """Say which GPU this is. A tensor that is on it shows that asking will not initialize CUDA."""
+        if not self.knows_device and getattr(tensor, "is_cuda", False):
+            self.knows_device = True
+            if uuid := getattr(torch.cuda.get_device_properties(tensor.device), "uuid", None):
+                work.attribute("device", f"GPU-{uuid}")
+
+
+_by_pid: dict[int, Training | None] = {}
+
+
+def current() -> Training | None:
+    """None in a process that only helps a rank. Asking does not register the process."""
+    pid = os.getpid()
+    if pid not in _by_pid:
+        _by_pid[pid] = None if _is_helper() else Training()
+    return _by_pid[pid]
+
+
+def close() -> None:
+    """An adapter has turned itself off, and will not end what it began."""
+    if run := _by_pid.get(os.getpid()):
+        run.frameworks = 0
+        run.end_interlude()
+
+
+def _is_helper() -> bool:
+    module = sys.modules.get("multiprocessing.process")
+    target = getattr(module and module.current_process(), "_target", None)
+    return str(getattr(target, "__module__", "")).startswith(_HELPERS)
