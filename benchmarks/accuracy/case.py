@@ -1,0 +1,27 @@
+"""One run of `make accuracy`: what is started, and what a right report says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Command = tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The commands run in an empty folder, with a network and process ids of their own.
+
+    A faulty job writes `fault.json` there as its fault strikes: `time`, on the monotonic clock, and `line`,
+    such as `train.py:44`. A healthy job is watched until it ends, which it must do with exit code 0.
+    """
+
+    name: str
+    family: str  # Its row in the table of results.
+    commands: tuple[Command, ...]  # Each runs under its own `heartbeat run --auto`; several get a monitor.
+    env: Mapping[str, str] = field(default_factory=dict)
+    beside: tuple[Command, ...] = ()  # Started first, and not watched.
+    options: Command = ()  # More options for `heartbeat run`.
+    fault: str = ""  # The kind of fault. Empty for a healthy job.
+    culprit: str = ""  # The worker to be named.
+    flag: str = ""  # The flag that names it, if the fault leaves the group running.
+    has_line: bool = False  # Whether the fault leaves the worker at a line that can be shown.
+    patience: float = 45.0  # Seconds from the fault, after which it counts as missed.

@@ -1,0 +1,5 @@
+"""Every case of `make accuracy`, by name."""
+
+from benchmarks.accuracy import training_cases
+
+CASES = {case.name: case for case in training_cases.CASES}
