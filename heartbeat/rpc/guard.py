@@ -26,6 +26,11 @@ class Guard:
     def token(self) -> str:
         return self._source.token()
 
+    @property
+    def token_path(self) -> str:
+        """Where the daemon has saved a token of its own making; empty if it has not."""
+        return str(self._source.path or "") if isinstance(self._source, AutomaticToken) else ""
+
     def accepts(self, authorization: str | None) -> bool:
         scheme, _, token = (authorization or "").partition(" ")
         given = token.strip().encode("utf-8", "replace")

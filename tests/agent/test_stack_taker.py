@@ -12,7 +12,7 @@ import pytest
 from heartbeat.agent.stacks import lent_reads, py_spy
 from heartbeat.agent.stacks.location import locate
 from heartbeat.agent.stacks.py_spy import StackTaker
-from heartbeat.cli.render.folding import fold_stacks, only_threads
+from heartbeat.core.diagnosis.folding import fold_stacks, only_threads
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.stacks import Frame, Stacks, Thread
 from tests.harness import PATIENCE, until

@@ -5,9 +5,9 @@ from typing import Annotated
 from heartbeat.cli.asking import Json, OneGroup, ServerOptions, Workers, need_subject
 from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, option
 from heartbeat.cli.output import complain, write_json
-from heartbeat.cli.render.folding import only_threads
 from heartbeat.cli.render.stacks import stacks_json, stacks_lines
 from heartbeat.cli.render.terminal import Terminal
+from heartbeat.core.diagnosis.folding import only_threads
 from heartbeat.core.text import fold, quote
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.text import Text
 
-from heartbeat.cli.render.folding import fold_stacks
 from heartbeat.cli.render.terminal import Terminal, plain
+from heartbeat.core.diagnosis.folding import fold_stacks
 from heartbeat.core.model.stacks import Frame, Process, Stacks
 from heartbeat.core.model.view import timestamp
 from heartbeat.core.model.waits import DEVICE
