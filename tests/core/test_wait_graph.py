@@ -220,7 +220,7 @@ def test_a_joined_rank_is_not_failing_while_its_peers_go_on():
             "state": State.HEALTHY,
             "silence": 0.1,
             "progress_age": 0.1,
-            "position": Position(200 + second),
+            "position": Position(200 + second, in_collective=second % 3 == 0),
         }
         ranks = [
             stalled_rank(0, 3, **going),

@@ -7,6 +7,7 @@ import stat
 import threading
 from collections.abc import Callable, Sequence
 from itertools import takewhile
+from pathlib import Path
 
 from heartbeat.agent.stacks.location import is_ours, is_users, own_threads
 from heartbeat.core.model.stacks import Frame, Thread
@@ -39,6 +40,7 @@ _MPI = re.compile(
 )
 _HANDLE = re.compile(r"\.(wait|Wait|[Ww]ait(all|any|some))\(")
 _SYNCHRONIZES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize|cuda|to|block_until_ready)\(")
+_TAKES_A_LOCK = re.compile(r"^\s*with |\.(acquire|get|put)\(")
 _LARGEST_SOURCE = 4 * 1024 * 1024
 _READ_SECONDS = 1.0
 
@@ -80,7 +82,17 @@ def _call(thread: Thread, source: Callable[[int, Frame], str]) -> str:
         return "a collective"  # In code that the compiler wrote.
     if _HANDLE.search(line) and is_users(frames[0]):
         return "wait"  # On an asynchronous operation: the waits of Python's own library have frames.
-    return DEVICE if _SYNCHRONIZES.search(line) else ""
+    compiled = is_users(frames[0]) and "(" in line and not _TAKES_A_LOCK.search(line)
+    return DEVICE if _SYNCHRONIZES.search(line) or (compiled and _sleeps_in_jax(thread)) else ""
+
+
+def _sleeps_in_jax(thread: Thread) -> bool:
+    """A jitted function has no frame and any name. It waits for its devices on a futex, as sleeps and reads do not."""
+    try:
+        wchan = Path(f"/proc/{thread.pid}/task/{thread.id}/wchan").read_bytes()
+        return b"futex" in wchan and b"/jaxlib/" in Path(f"/proc/{thread.pid}/maps").read_bytes()
+    except OSError:
+        return False
 
 
 def source_line(pid: int, frame: Frame) -> str:

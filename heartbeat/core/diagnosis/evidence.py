@@ -111,6 +111,10 @@ def _is_missing(side: Channel, wait: Wait) -> bool:
 def _from_stacks_and_marks(ranks: Sequence[Member]) -> Iterator[Wait]:
     """With no channels, the whole job is taken for one. Only a minority, or one of two, is ever awaited."""
     waiting = [rank for rank in ranks if not _is_out(rank) and (is_waiting(rank) or lost_a_peer(rank))]
+    if len(waiting) == len(ranks):
+        waiting = [
+            rank for rank in waiting if not _moves(rank)
+        ]  # The others were only caught in a short wait.
     names = {rank.name for rank in waiting}
     finished = [rank for rank in ranks if rank.report.state is State.FINISHED]
     rest = [rank for rank in ranks if rank.name not in names and rank.report.state is not State.FINISHED]

@@ -201,7 +201,8 @@ def _unnamed(
     if pending or (graph.roots and not missing):
         return Finding(reprieve=UNDECIDED)
     # Any rank that is not yet overdue may be the one, so the job has the longest of their deadlines.
-    within = [r.report.deadline for r in ranks if r.report.state in _AT_WORK and not is_waiting(r)]
+    early = (r for r in ranks if r.report.state in _AT_WORK and not (r.report.first_time and is_waiting(r)))
+    within = [rank.report.deadline for rank in early]
     if within and lasted <= max(within) + _PAUSED:
         return Finding(reprieve="past its own deadline, but a peer that it may wait for is not")
     if missing:

@@ -184,19 +184,17 @@ def _slow_phase(member: Member, step: _Step, timed: list[Mapping[str, float]], u
     a phase is no more than `usual`, their work in a whole step, and the straggler hardly waits at all.
     """
     report, sample = member.report, timed[:: len(timed) // _PEERS_SAMPLED + 1]
+    theirs = {phase: _lower_median([peer.get(phase, 0.0) for peer in sample]) for phase in step.phases}
+    most = max(usual - theirs.get(_DATA, 0.0), 0.0)
     extra = {
-        f"in {phase}": seconds - min(_lower_median([peer.get(phase, 0.0) for peer in sample]), usual)
+        f"in {phase}": seconds - min(theirs[phase], usual if phase == _DATA else most)
         for phase, seconds in step.phases.items()
     }
-    if step.phases:
-        outside = step.seconds - sum(step.phases.values())
-        extra[f"outside {' and '.join(sorted(step.phases)) if len(step.phases) <= 2 else 'its phases'}"] = (
-            outside - usual
-        )
-    where = max(extra, key=extra.__getitem__, default="")
-    return (
-        where if where and extra[where] - report.wait_seconds >= (report.compute_seconds - usual) / 2 else ""
-    )
+    named = " and ".join(sorted(step.phases)) if len(step.phases) <= 2 else "its phases"
+    extra[f"outside {named}"] = step.seconds - sum(step.phases.values()) - most
+    where = max(extra, key=extra.__getitem__)
+    telling = extra[where] >= max((report.compute_seconds - usual) / 2, report.wait_seconds)
+    return where if step.phases and telling else ""
 
 
 def _lower_median(values: list[float]) -> float:
