@@ -113,7 +113,7 @@ class Lockstep:
             r for r in graph.roots if _is_overdue(r, bool(stalled), patience if seen_waiting else None)
         ]
         if not graph.roots and self._go_on_alone(ranks, stalled):
-            suspects = [rank for rank in stalled if not is_waiting(rank)]
+            suspects = [r for r in stalled if not is_waiting(r) and r.report.stack_wait != PENDING]
         hung |= {r.name: r for r in suspects if r.name in before or not self._just_released(r, now)}
         return list(hung.values())
 
