@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HEARTBEAT = str(Path(sys.executable).with_name("heartbeat"))
 PATIENCE = 45  # Generous, since a test passes as soon as its condition holds.
 
+_PYENV = Path("~/.pyenv/versions").expanduser()
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()
 
@@ -43,6 +44,12 @@ def need_module(name):
     except ImportError:
         missing(f"the Python package {name}")
     return sys.modules[name]
+
+
+def need_python(version):
+    """The path of an interpreter of that version, from CI's tools or from pyenv."""
+    found = [*ROOT.glob(f".tools/python{version}/bin/python"), *_PYENV.glob(f"{version}.*/bin/python")]
+    return str(found[0]) if found else missing(f"Python {version}")
 
 
 def free_port():

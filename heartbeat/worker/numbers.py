@@ -28,12 +28,12 @@ class Numbers:
             number = value if value.__class__ is float else _convert(name, value)
             if number is None:
                 continue
+            if not (word := self._words.get(name)):
+                self._learn(name, number)
             if number - number != 0:
                 self._note_nonfinite(name, number, step)
-            if word := self._words.get(name):
+            if word:
                 record.floats[word] = number
-            else:
-                self._learn(name, number)
 
     def _note_nonfinite(self, name: str, number: float, step: int) -> None:
         """The first is kept, since it shows where the trouble began, until that number has recovered."""

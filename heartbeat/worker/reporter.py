@@ -60,7 +60,7 @@ class Reporter:
         self.outcomes = OutcomeCounter(self.record)
         self.thread = ThisThread()
         self.threads = ThreadWatch(self.record, self.thread)
-        self.attached = False  # A model counts the steps, and nothing else does.
+        self.counts_calls = True  # `beat` and `track` count the steps, as no model or framework does.
         self.tracking = False
         self.explicit = False  # The job reports by calls of its own.
         self.guessed_rest = False  # It is taken to be idle outside phases, because a framework opens them.
@@ -70,7 +70,7 @@ class Reporter:
         self.innermost: ContextVar[OpenPhase | None] = ContextVar("heartbeat phase", default=None)
         self.last_counted: ContextVar[int] = ContextVar("heartbeat step", default=0)
         self._step: int | None = None
-        self._framework_counts = False
+        self._attached = False
         self._beats = 0
         self._first_beat = True
         self._marks = 0
@@ -88,21 +88,28 @@ class Reporter:
         return self._beats if shown == layout.NO_STEP else shown
 
     @property
-    def counts_calls(self) -> bool:
-        """Whether `beat` and `track` count the steps."""
-        return not self.attached and not self._framework_counts
+    def attached(self) -> bool:
+        """Whether a model counts the steps, and nothing else does."""
+        return self._attached
+
+    @attached.setter
+    def attached(self, attached: bool) -> None:
+        self._attached, self.counts_calls = attached, not attached
 
     def beat(self, step: Any, numbers: dict[str, Any] | None) -> None:
         record = self.record
         if step is None:
             counts = self._step is None
         else:
-            if step.__class__ is not int or not -0x7FFFFFFFFFFFFFFF <= step <= 0x7FFFFFFFFFFFFFFF:
+            if step.__class__ is not int:
                 step = self._convert_step(step)
             if counts := step != self._step:
-                record.ints[STEP] = self._step = step
+                try:
+                    record.ints[STEP] = self._step = step
+                except ValueError:  # No handler can run in that line, so the error is our own.
+                    counts = self._convert_step(step) != self._step
         record.floats[PROGRESS_AT] = now = monotonic()
-        if counts and not self.attached and not self._framework_counts:
+        if counts and self.counts_calls:
             if self._marks or self.tracking:
                 self.count_step()
             else:
@@ -130,7 +137,7 @@ class Reporter:
         if self.attached:
             return False
         # The job's own beat may have counted this first step already.
-        counted, self._framework_counts = bool(self._beats) and not self._framework_counts, True
+        counted, self.counts_calls = bool(self._beats) and self.counts_calls, False
         if number is not None and self._step is None:
             self.record.ints[STEP] = number
         self.renew_phase()

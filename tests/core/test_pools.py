@@ -69,6 +69,17 @@ def test_a_process_for_each_job_is_one_row_that_learns_and_then_goes():
     assert (report.state, report.restarts) == ("stalled", 0)
 
 
+def test_the_row_of_a_worker_that_forks_for_each_job_stays_while_it_lives():
+    pool = Pool()
+    for job in ("first", "second"):
+        pool.start_one(job, outcomes=Outcomes(1), parent_lives=True)
+        pool.end(job)
+    report = pool.wait(600)["child-1"]
+    assert (report.state, report.work_completed) == ("idle", 2)
+    pool.change("second", parent_lives=False)
+    assert pool.wait() == {}
+
+
 def test_a_reload_in_which_old_and_new_overlap_changes_nothing():
     pool = Pool()
     pool.start_one("old")
@@ -164,3 +175,11 @@ def test_after_sighup_an_exit_with_an_error_is_a_crash():
     for name, (detail, signal) in endings.items():
         pool.start_one(name, name, role=Role.WORKER, ending=Ending(pool.now, False, detail, signal))
     assert [report.state for report in pool.wait().values()] == ["crashed", "finished", "finished"]
+
+
+def test_a_subinterpreter_is_not_merged_into_the_command():
+    command = Observation(incarnation="run", name="app", role=Role.COMMAND, started_at=0, pid=7)
+    main = Observation(incarnation="7-a", name="app", started_at=1, pid=7, step=40)
+    other = Observation(incarnation="7-b", name="app-interpreter-1", role=Role.CHILD, started_at=2, pid=7)
+    merged = Merger().merge([command], [main, other], 3)
+    assert [(seen.name, seen.step) for seen in merged] == [("app", 40), ("app-interpreter-1", None)]

@@ -42,18 +42,17 @@ class Stage:
     """Workers, and a source that reads their folder."""
 
     def __init__(self, lab):
-        self.lab = lab
+        self.lab, self.command = lab, None
         self.folder = lab.folder / "records"
         self.source = RecordSource(self.folder)
         launchers = ("SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
         lab.env = {key: value for key, value in lab.env.items() if not key.startswith(launchers)}
         lab.env["HEARTBEAT_DIR"] = str(self.folder)
 
-    def puppet(self, code="", env=None, before=()):
+    def puppet(self, code="", env=None, before=(), python=sys.executable):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        command = self.lab.script(_PUPPET, "puppet.py") if not self.lab.processes else self.command
-        self.command = command
-        puppet = Puppet(self.lab.spawn(*before, *command, env=env, text=True, **pipes))
+        command = self.command = self.command or self.lab.script(_PUPPET, "puppet.py")
+        puppet = Puppet(self.lab.spawn(*before, python, *command[1:], env=env, text=True, **pipes))
         puppet.output = puppet.run(code)
         return puppet
 

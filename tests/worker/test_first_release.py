@@ -1,6 +1,7 @@
 """Workers and agents of the first release, taken from the repository's history, beside today's."""
 
 import io
+import shutil
 import subprocess
 import tarfile
 
@@ -60,3 +61,18 @@ def test_it_reads_our_record(stage, released):
     worker.send("sys.exit(3)")
     worker.process.wait()
     assert agent.run("print(source.poll(time.monotonic())[0].ending.detail)") == "exit code 3"
+
+
+def test_it_sees_no_failure_when_our_record_is_removed_and_made_again(stage, released):
+    worker = stage.puppet("heartbeat.worker.record.writer._RETRY_SECONDS = 0; heartbeat.beat()")
+    agent = stage.puppet(env=released)
+    agent.run("""
+        from pathlib import Path
+        from heartbeat.agent.sources.record import RecordSource
+        source = RecordSource(Path(os.environ["HEARTBEAT_DIR"]))
+        look = lambda: print([(seen.step, seen.ending and seen.ending.clean) for seen in source.poll(time.monotonic())])
+        look()
+    """)
+    shutil.rmtree(stage.folder)
+    worker.run("heartbeat.beat(); heartbeat.beat()")
+    assert agent.run("look()") == "[(2, True), (3, None)]"

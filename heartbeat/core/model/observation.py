@@ -94,6 +94,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     local_world_size: int = 0
     lockstep: bool = False
     parent: str = ""  # Of a child: the incarnation of the worker that it works for, if that reports.
+    parent_lives: bool = False  # Of a child that has ended: the process that started it is known to go on.
     lost_child: tuple[float, str] | None = None  # When a child last died in its work, and how.
 
     stopped: bool = False  # By the operating system.

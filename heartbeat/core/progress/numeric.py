@@ -70,7 +70,7 @@ class NumericHealth:
         lasting = []
         for name, (first, last) in list(self._bad.items()):
             finite = math.isfinite(seen.numbers.get(name, math.nan))
-            gradient = "grad" in name.lower()
+            gradient = name in seen.numbers and "grad" in name.lower()
             if finite and (gradient or abs(step - last) >= _RECOVERY_STEPS):
                 del self._bad[name]
             elif not gradient or last - first.step >= _OVERFLOW_STEPS:

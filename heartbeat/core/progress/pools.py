@@ -2,7 +2,8 @@
 
 Pools recycle their processes, and some fork one for each job. So a child that ends normally is not listed as
 finished. Its row waits a few seconds, idle, for the next child of that name, which goes on with the row's
-incarnation and counts: to the table and the monitor nothing has happened. If none comes, the row goes.
+incarnation and counts: to the table and the monitor nothing has happened. If none comes, the row goes,
+unless its processes have done one job each: those come only when there is work, so it stays while their parent lives.
 
 A crash is shown as ever, and the next child of that name is a restart.
 """
@@ -112,7 +113,8 @@ class Pools:
         if not self._gives_way(seen):
             return total
         row.ended_at = now if row.ended_at is None else row.ended_at
-        if now - row.ended_at < _HANDOVER:
+        one_job = seen.outcomes is not None and seen.outcomes.completed + seen.outcomes.failed == 1
+        if now - row.ended_at < _HANDOVER or (one_job and row.earlier is not None and seen.parent_lives):
             return replace(total, ending=None, pid=0, activities=(), backlog=0, failure="", fault="")
         self._retire(seen)
         self._gone[key] = total

@@ -171,6 +171,15 @@ def clock_id() -> str:
     return identity
 
 
+def pid_namespace() -> str:
+    """Equal in two processes to which a pid means the same. Empty where there is no /proc."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError as error:
+        reraise_if_from_handler(error)
+        return ""
+
+
 def clip(text: str, most_bytes: int) -> str:
     """One printable line that fits the record."""
     text = text[:most_bytes]

@@ -165,6 +165,7 @@ class Record:
         os.makedirs(self._folder, 0o700, exist_ok=True)
         self.notes |= {
             "pid": os.getpid(),
+            "pids": layout.pid_namespace(),
             "clock": layout.clock_id(),
             "epoch": time.time() - time.monotonic(),
         }

@@ -58,7 +58,8 @@ class Notes(Struct):
     error: str = ""
     error_at: str = ""  # The user's line that raised it.
     exit_code: _Count | None = None
-    parent: int = 0  # Of a child, in its own namespace.
+    parent: _Count = 0  # Of a child, in its own namespace,
+    pids: str | None = None  # which is this one.
     interpreter: int = 0  # The id of a subinterpreter.
     fault: str = ""
     rests: bool = False

@@ -9,6 +9,7 @@ from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
 from heartbeat.agent import folders
@@ -32,7 +33,7 @@ class RecordSource(Source):
     def __init__(self, folder: Path, *, owned: bool = False, older: bool = False) -> None:
         """`owned`: this agent has locked the folder. `older`: workers may have used it before the agent began."""
         self._folder, self._owned, self._older = folder, owned, older
-        self._clock = layout.clock_id()
+        self._clock, self._pids = layout.clock_id(), layout.pid_namespace()
         self._writers: dict[str, RecordOwner] = {}  # By incarnation.
         self._known: set[str] = set()  # Names in the folder that need no second look.
         self._links: list[str] = []
@@ -182,6 +183,8 @@ class RecordSource(Source):
         ]
         parents = {(notes.pid, notes.group): name for name, _, notes in writers if not notes.interpreter}
         for name, writer, notes in writers:
+            if seen[name].ending and notes.parent and notes.pids == self._pids:
+                seen[name] = replace(seen[name], parent_lives=psutil.pid_exists(notes.parent))
             if parent := parents.get((notes.parent or notes.pool_of, notes.group)):
                 if seen[name].role is Role.CHILD:
                     seen[name] = replace(seen[name], parent=parent)
