@@ -7,6 +7,7 @@ import pytest
 from heartbeat.agent.stacks.location import locate, locate_in_job
 from heartbeat.agent.stacks.peer_waits import peer_wait
 from heartbeat.agent.stacks.py_spy import StackTaker
+from heartbeat.core.diagnosis.folding import fold_stacks
 from heartbeat.core.model.stacks import Frame, Process, Thread
 from tests.harness import PATIENCE, until
 
@@ -131,6 +132,8 @@ def test_the_stacks_of_a_command_are_labelled_with_their_ranks(lab):
         return labels == {(None, ""), (0, "barrier"), (1, ""), (2, "barrier")} and taken.location
 
     until(lambda: labelled() == "job.py:6 in rank 1", labelled)
+    folds = fold_stacks([asyncio.run(StackTaker(PATIENCE).take("w", "g", job.pid))])
+    assert [fold.workers for fold in folds] == [("w rank-1",), ("w rank-0", "w rank-2")]
 
 
 def test_stacks_name_the_rank_when_beats_tie(lab):

@@ -35,8 +35,11 @@ def fold_stacks(stacks: Iterable[Stacks]) -> list[Fold]:
     """Equal stacks together. Those of the fewest workers come first, since the odd one out is the news."""
     places: dict[tuple[Frame, ...], list[tuple[str, str]]] = {}
     for one in stacks:
+        # A command that holds a whole job has several ranks beneath it.
+        own = one.processes[0].rank if one.processes else None
+        ranks = {p.pid: f"{one.worker} rank-{p.rank}" for p in one.processes if p.rank not in (own, None)}
         for thread in one.threads:
-            places.setdefault(thread.frames, []).append((one.worker, thread.name))
+            places.setdefault(thread.frames, []).append((ranks.get(thread.pid, one.worker), thread.name))
     folds = [
         Fold(
             frames,
