@@ -20,10 +20,21 @@ if TYPE_CHECKING:
 
 # Each adapter, which is a module of this package, and the modules whose import starts it.
 ADAPTERS = {
+    "accelerate": "accelerate",
+    "celery": "celery.signals",
+    "django": "django.core.handlers.base",
+    "dramatiq": "dramatiq",
+    "flask": "flask",
+    "grpc": "grpc",
+    "gunicorn": "gunicorn.arbiter",
+    "lightning": "lightning.pytorch lightning.fabric pytorch_lightning",
+    "pools": "multiprocessing.pool concurrent.futures.process",
+    "rq": "rq",
+    "starlette": "starlette.routing",
+    "threads": "concurrent.futures.thread",
     "torch": "torch",
     "transformers": "transformers.trainer transformers.modeling_utils",
-    "accelerate": "accelerate",
-    "lightning": "lightning.pytorch lightning.fabric pytorch_lightning",
+    "uvicorn": "uvicorn.server",
 }
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -32,7 +43,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 def auto() -> None:
     """Report from the frameworks that this program and its Python children use, as `run --auto` would."""
     if unknown := skipped(os.environ) - ADAPTERS.keys():
-        from heartbeat.worker.record.writer import complain
+        from heartbeat.worker.safety import complain
 
         complain(describe_unknown(unknown))
     os.environ.update(environment(os.environ))
