@@ -27,6 +27,7 @@ class Snapshot:
         self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
         self.sequence = sequence
         self.fleet_event = membership.mass_loss.summary
+        self.agents_lost = membership.mass_loss.agents_lost  # In that event.
         self.size = len(self._members)
 
     @cached_property

@@ -805,6 +805,9 @@ class Incident(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    FLAG_FIELD_NUMBER: builtins.int
     id: builtins.str
     time: builtins.float
     group: builtins.str
@@ -812,6 +815,12 @@ class Incident(google.protobuf.message.Message):
     summary: builtins.str
     folder: builtins.str
     """On the daemon's host."""
+    began: builtins.float
+    """When the trouble began, which for a stall is the last progress; `time` is when it was found. 0 if unknown."""
+    ended: builtins.float
+    """Absent while it goes on."""
+    flag: heartbeat.v1.state_pb2.Flag.ValueType
+    """Set if it is about a NaN or a straggler. `state` is then the group's, and need not be a failure."""
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -833,8 +842,13 @@ class Incident(google.protobuf.message.Message):
         workers: collections.abc.Iterable[global___Worker] | None = ...,
         stacks: collections.abc.Iterable[heartbeat.v1.heartbeat_pb2.Stacks] | None = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
+        began: builtins.float = ...,
+        ended: builtins.float | None = ...,
+        flag: heartbeat.v1.state_pb2.Flag.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["culprits", b"culprits", "events", b"events", "folder", b"folder", "group", b"group", "id", b"id", "stacks", b"stacks", "state", b"state", "summary", b"summary", "time", b"time", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "began", b"began", "culprits", b"culprits", "ended", b"ended", "events", b"events", "flag", b"flag", "folder", b"folder", "group", b"group", "id", b"id", "stacks", b"stacks", "state", b"state", "summary", b"summary", "time", b"time", "workers", b"workers"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
 
 global___Incident = Incident
 

@@ -45,6 +45,7 @@ def test_the_version_1_incident_opens():
     (listed,) = archive.headlines()
     incident = archive.load(listed.id)
     assert (incident.group, incident.state, incident.culprits) == ("train", "stalled", ("rank-1",))
+    assert (incident.began, incident.ended, incident.flag) == (0.0, None, None)
     assert math.isnan(incident.workers[0].numbers["loss"])
     assert incident.stacks[0].threads[0].frames == (Frame("load", "train.py", 44),)
     assert incident.stacks[0].processes[0].status == "sleeping"

@@ -15,12 +15,14 @@ from heartbeat.cli.signatures import Argument
 from heartbeat.core.errors import NotFoundError
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.view import as_json, timestamp
+from heartbeat.core.parsing.durations import spell
 
 _COLUMNS = [
     Column("ID"),
     Column("TIME", spare=2),
     Column("GROUP", spare=1),
     Column("STATE"),
+    Column("LASTED", spare=3),
     Column("SUMMARY"),
 ]
 
@@ -68,8 +70,16 @@ def incidents(
 
 
 def _heading(incident: Incident) -> dict[str, Any]:
-    names = "id", "time", "group", "state", "summary", "culprits", "folder"
-    return {name: getattr(incident, name) for name in names} | {"time": timestamp(incident.time)}
+    names = "id", "time", "group", "state", "summary", "culprits", "folder", "flag"
+    times = {"time": incident.time, "began": incident.began, "ended": incident.ended}
+    fields = {name: getattr(incident, name) for name in names}
+    return fields | {name: timestamp(time) if time else None for name, time in times.items()}
+
+
+def _length(incident: Incident) -> str:
+    if incident.ended is None:
+        return "ongoing"
+    return spell(max(incident.ended - incident.began, 0.0)) if incident.began else "-"
 
 
 def _evidence(incident: Incident) -> dict[str, Any]:
@@ -86,7 +96,8 @@ def _listing(terminal: Terminal, found: list[Incident]) -> list[Text]:
             plain(one.id),
             plain(local_time(one.time)),
             plain(one.group),
-            state_text(one.state),
+            plain(one.flag) if one.flag else state_text(one.state),
+            plain(_length(one)),
             plain(one.summary),
         ]
         for one in found
@@ -97,7 +108,9 @@ def _listing(terminal: Terminal, found: list[Incident]) -> list[Text]:
 def _report(terminal: Terminal, incident: Incident) -> list[Text]:
     sentence = plain(f"{incident.group}: {incident.summary}", "bold")
     lines = terminal.hang(Text.assemble(badge(incident.state), "  "), sentence)
-    lines += [plain(f"{local_time(incident.time)}  {incident.folder or incident.id}", "dim")]
+    lines += [
+        plain(f"{local_time(incident.time)}  {_length(incident)}  {incident.folder or incident.id}", "dim")
+    ]
     events = EventLines(terminal)
     sections = {
         "Workers": worker_table(terminal, incident.workers, incident.time) if incident.workers else [],

@@ -23,6 +23,10 @@ class MassLoss:
         self._summary = ""
 
     @property
+    def agents_lost(self) -> int:
+        return len(self._lost)
+
+    @property
     def summary(self) -> str:
         if self._lost and not self._summary:
             hosts = fold((agent.rpartition(":")[0] or agent for agent in self._lost), most=4)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from heartbeat.core.model.stacks import Stacks
-from heartbeat.core.model.states import State
+from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Event, Worker
 
 
@@ -21,6 +21,9 @@ class Incident:
     workers: tuple[Worker, ...] = ()
     stacks: tuple[Stacks, ...] = ()
     events: tuple[Event, ...] = ()
+    began: float = 0.0  # When the trouble began, which for a stall is the last progress. 0 if unknown.
+    ended: float | None = None  # None while it goes on.
+    flag: Flag | None = None  # If it is about a NaN or a straggler. `state` is then the group's.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -24,8 +24,7 @@ async def troubles(monitor: Monitor, snapshot: Snapshot) -> list[Trouble]:
             lives=cache(partial(_lives, snapshot, group.name)),
             confirmed=snapshot.confirmed.get(group.name, ()),
             explained=group.name not in unexplained,
-            # A flag makes no incident.
-            link=partial(incidents.link, group.name) if group.failing else lambda worker: incidents.page,
+            link=partial(incidents.link, group.name, failing=group.failing),
         )
         for group in snapshot.groups
         if group.failing or group.confirmed or group.name in workers

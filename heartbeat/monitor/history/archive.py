@@ -67,6 +67,11 @@ class Archive:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
+    def save_headline(self, incident: Incident) -> None:
+        """Replace the verdict of an incident, unless it has been pruned."""
+        if (place := self._folder / incident.id).is_dir():
+            write_atomically(place / "incident.json", _files(headline(incident))["incident.json"])
+
     def headlines(self) -> list[Incident]:
         """Oldest first. A folder that is damaged or too new is passed over, and so is never pruned."""
         found = []

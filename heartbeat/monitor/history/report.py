@@ -15,6 +15,7 @@ def report(incident: Incident) -> str:
         incident.summary,
         "",
         f"time:     {timestamp(incident.time)}",
+        *([f"began:    {timestamp(incident.began)}"] if incident.began else []),
         f"group:    {incident.group or '(the whole fleet)'}",
         f"state:    {incident.state}",
         f"culprits: {fold(incident.culprits) or '(none singled out)'}",

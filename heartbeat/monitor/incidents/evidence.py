@@ -9,7 +9,7 @@ from typing import Protocol
 from heartbeat.core.errors import HeartbeatError
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.stacks import Stacks
-from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH
+from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, State
 from heartbeat.core.model.view import Event, Group, Selection, Worker, trouble_first
 from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.snapshot import Snapshot
@@ -44,6 +44,8 @@ async def gather(
 ) -> Incident:
     """The incident with more evidence. What it already holds was taken nearer to the failure, and stays."""
     workers = await _workers(snapshot, incident.group, suspects)
+    if not incident.began:
+        incident = dataclasses.replace(incident, began=_began(incident, workers))
     have = {stacks.worker for stacks in incident.stacks}
     reachable = [w for w in workers if w.state not in OUT_OF_TOUCH and w.name not in have and incident.group]
     chosen = [w.name for w in reachable if w.name in suspects][:CULPRIT_STACKS]
@@ -54,7 +56,8 @@ async def gather(
         peers = [w.name for w in reachable if w.name not in suspects and w.state not in ENDED]
         if not suspects or (group and group.lockstep):
             chosen += peers[: PEER_STACKS if suspects else CULPRIT_STACKS]
-    room = CULPRIT_STACKS + PEER_STACKS - len(incident.stacks)
+    # A flagged worker is running, so its stack would show nothing but chance.
+    room = 0 if incident.flag else CULPRIT_STACKS + PEER_STACKS - len(incident.stacks)
     stacks = await _stacks(monitor, incident.group, chosen[: max(0, room)])
     known = {(w.group, w.name): w for w in incident.workers if w.failing or w.name not in suspects}
     rows = {(w.group, w.name): w for w in workers} | known
@@ -65,6 +68,13 @@ async def gather(
     )
     incident = await _explained(monitor, incident, stacks)
     return dataclasses.replace(incident, events=await _events(monitor, incident))
+
+
+def _began(incident: Incident, workers: Sequence[Worker]) -> float:
+    """A stall is found only when its deadline has passed, and began with the last progress."""
+    blamed = [w for w in workers if w.name in incident.culprits] or [w for w in workers if w.failing]
+    times = (w.last_progress or w.since if w.state is State.STALLED else w.since for w in blamed if w.failing)
+    return min([incident.time, *times])
 
 
 async def _workers(snapshot: Snapshot, group: str, suspects: Collection[str]) -> list[Worker]:
@@ -101,7 +111,7 @@ async def _explained(monitor: EvidenceSource, incident: Incident, stacks: Sequen
     places = [one.location for one in stacks if one.location and one.worker in incident.culprits]
     culprits = Selection(groups=frozenset([incident.group]), names=frozenset(incident.culprits[:WORKERS]))
     began = time.monotonic()
-    while incident.culprits:
+    while incident.culprits and not incident.flag:
         snapshot = monitor.snapshot()
         group = group_in(snapshot, incident.group)
         if not group or (group.state, set(group.culprits)) != (incident.state, set(incident.culprits)):

@@ -8,7 +8,7 @@
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.states import FAILING, State
@@ -32,8 +32,11 @@ class FollowedIncident:
     opened: float  # When it began, or last began again.
     changed: float  # When one of its workers, or its group, last failed or recovered.
     failing: set[str] = dataclasses.field(default_factory=set)
+    ended: float | None = None
+    seen: bool = False  # This run of the daemon has seen it go on.
     sealed: bool = False  # Its evidence is on disk alone, and nothing is added to it.
     rounds: int = 0  # Of gathering evidence.
+    agents_lost: int = 0  # The most that a fleet event has lost at one time.
 
 
 class Grouping:
@@ -44,10 +47,9 @@ class Grouping:
         self._announced: set[str] = set()  # Groups whose failure has had its event.
         self._due: dict[FollowedIncident, None] = {}
 
-    def adopt(self, earlier: Iterable[Incident]) -> None:
-        """The incidents of the daemon's earlier runs, oldest first."""
-        for incident in earlier:
-            self._follow(FollowedIncident(incident, incident.time, incident.time, sealed=True))
+    def adopt(self, followed: FollowedIncident) -> None:
+        """An incident of the daemon's earlier runs. Give them oldest first."""
+        self._follow(followed)
 
     def drop(self, followed: FollowedIncident) -> None:
         group = followed.incident.group
@@ -57,16 +59,16 @@ class Grouping:
         """The latest incident that blames this worker, or else the group's latest."""
         return self._blaming(group, worker) or next(reversed(self._followed.get(group, ())), None)
 
-    def current(self, group: Group) -> list[Incident]:
+    def current(self, group: Group) -> list[FollowedIncident]:
         """The incidents behind a failing group's state: the latest of each independent culprit, or else its own."""
         followed = self._followed.get(group.name, [])
         unplaced, found = set() if group.lockstep else set(group.culprits), []
         for one in reversed(followed):
             if not unplaced.isdisjoint(one.incident.culprits):
                 unplaced.difference_update(one.incident.culprits)
-                found.append(one.incident)
+                found.append(one)
         return found or [
-            one.incident for one in followed[-1:] if one.sealed or one.opened + _CLOCK_SLACK >= group.since
+            one for one in followed[-1:] if one.sealed or one.opened + _CLOCK_SLACK >= group.since
         ]
 
     def heard(
