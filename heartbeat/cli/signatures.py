@@ -102,6 +102,13 @@ class _Command(click.Command):
         super().format_options(ctx, formatter)
 
 
+class _Path(click.Path):
+    """Completes as a path, but never looks at the disk as click does: its mount may hang."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: Context | None) -> Any:
+        return Path(value)
+
+
 class _Argument(click.Argument):
     meaning = ""
 
@@ -122,7 +129,7 @@ def _parameter(wanted: inspect.Parameter, hint: Any) -> click.Parameter:
         shared["type"] = click.Choice([str(member) for member in kind], case_sensitive=False)  # type: ignore[var-annotated]
         shared["callback"] = lambda context, _, value: value and kind(value)
     elif kind is Path:
-        shared["type"] = click.Path(path_type=Path, readable=False)
+        shared["type"] = _Path()
     elif kind is int:
         shared["type"] = int if given.min is None else click.IntRange(given.min, given.max)
     if not isinstance(given, Option):
