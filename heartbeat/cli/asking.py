@@ -1,5 +1,6 @@
 """What the client commands share: their options, and the way to a daemon."""
 
+import os
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -9,11 +10,16 @@ from typing import Annotated
 from heartbeat.cli.options import option
 from heartbeat.cli.output import NO_DAEMON, TROUBLE, complain, writable, write
 from heartbeat.cli.signatures import Argument, Context, Exit, Option
+from heartbeat.client.arguments import Names
 from heartbeat.client.client import Client, Outcome
+from heartbeat.client.server import Server, Status
+from heartbeat.client.this_host import servers_here
 from heartbeat.core.errors import HeartbeatError, UsageError
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.text import fold
+from heartbeat.rpc.outages import OutageKind, kind_of
+from heartbeat.system import sidecars
 
 _COMPLETION_SECONDS = 1
 
@@ -65,7 +71,10 @@ Json = Annotated[bool, option("--json", "Print JSON.")]
 
 
 class ServerOptions(Client):
-    """A Client that notes the servers that are missing, for the exit code, and says so unless `quiet`."""
+    """A Client that notes the servers that are missing, for the exit code, and says so unless `quiet`.
+
+    Given no server, it asks those that it finds on this host.
+    """
 
     def __init__(
         self,
@@ -91,6 +100,25 @@ class ServerOptions(Client):
         )
         self.missing: list[str] = []
         self._quiet = quiet
+        self._finds_servers = not server and not os.environ.get("HEARTBEAT_SERVER")
+        self._find_servers()
+
+    def status(self, name: Names = (), *, group: Names = (), state: Names = (), flag: Names = ()) -> Status:
+        self._find_servers()  # `wait` and `status --watch` go on while sidecars come and go.
+        return super().status(name, group=group, state=state, flag=flag)
+
+    def _find_servers(self) -> None:
+        if self._finds_servers:
+            self._use(servers_here(self._access))
+
+    def _changing_servers(self) -> Callable[[], list[Server]] | None:
+        # The default port alone may be a monitor's, which is followed across its restarts.
+        listed = self._finds_servers and not set(self.servers).isdisjoint(sidecars.listed())
+        return self._find_sidecars if listed else None
+
+    def _find_sidecars(self) -> list[Server]:
+        self._use(sidecars.listed())
+        return self._servers
 
     def finish(self, trouble: bool = False) -> None:
         """A partial answer cannot say that all is well."""
@@ -98,6 +126,8 @@ class ServerOptions(Client):
             raise Exit(TROUBLE if trouble else NO_DAEMON)
 
     def _note(self, error: HeartbeatError) -> None:
+        if self._finds_servers and kind_of(error) is OutageKind.REFUSED:
+            return  # A sidecar has exited since we listed it.
         if str(error) not in self.missing:
             self.missing.append(str(error))
             if not self._quiet:

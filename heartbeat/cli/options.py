@@ -74,6 +74,8 @@ LogFormatOption = Annotated[LogFormat | None, option("--log-format", "Form of th
 Server = Annotated[
     list[str] | None,
     option(
-        "--server", "Monitor or agent to ask (default 127.0.0.1:7411). Repeat it to merge several.", "ADDRESS"
+        "--server",
+        "Daemon to ask (default: a monitor at 127.0.0.1:7411, else your sidecars here). Repeatable.",
+        "ADDRESS",
     ),
 ]

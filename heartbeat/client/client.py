@@ -66,8 +66,9 @@ class Client:
             if target.service is not None:
                 raise UsageError(f"{quote(target.name)} is not a server; write it as HOST:PORT")
         access, seconds = Access.from_environment(**credentials), arguments.seconds(timeout, "timeout")
-        self.servers = tuple(target.address for target in found)
-        self._servers = [Server(address, access, seconds) for address in self.servers]
+        self._access, self._timeout = access, seconds
+        self._servers: list[Server] = []
+        self._use([target.address for target in found])
         self._on_missing = on_missing
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
 
@@ -143,7 +144,9 @@ class Client:
         )
         feeds = {server: Feed(server, request) for server in self._servers}
         past = {feeds[server]: events for server, events in self._ask(lambda s: feeds[s].past()).items()}
-        subscription = Subscription(list(feeds.values()), past, follow, self._on_missing)
+        subscription = Subscription(
+            list(feeds.values()), past, follow, self._on_missing, self._changing_servers()
+        )
         self._subscriptions.add(subscription)
         return subscription
 
@@ -216,6 +219,16 @@ class Client:
     def forget(self, name: Names = (), *, group: str = "") -> Outcome:
         """Stop listing workers that have ended or are unreachable: the named ones, or all such of a group."""
         return self._act("Forget", monitor_pb2.ForgetRequest(), *self._route(name, group))
+
+    def _use(self, addresses: Iterable[str]) -> None:
+        """Make these the servers. Those that stay keep their connections."""
+        known = {server.address: server for server in self._servers}
+        self.servers = tuple(addresses)
+        self._servers = [known.get(a) or Server(a, self._access, self._timeout) for a in self.servers]
+
+    def _changing_servers(self) -> Callable[[], list[Server]] | None:
+        """For a client whose servers come and go: a function that finds the present ones."""
+        return None
 
     def _act(
         self,

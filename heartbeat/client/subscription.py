@@ -20,7 +20,7 @@ from heartbeat.core.model.view import Event
 from heartbeat.core.text import printable
 from heartbeat.rpc.channels import open_channel
 from heartbeat.rpc.codec import decode
-from heartbeat.rpc.outages import as_error
+from heartbeat.rpc.outages import OutageKind, as_error, kind_of
 from heartbeat.v1 import monitor_pb2, monitor_pb2_grpc
 
 _RETRY_SECONDS = 0.5
@@ -79,6 +79,14 @@ class Feed:
             finally:
                 channel.close()
 
+    def like(self, server: Server, since: float) -> "Feed":
+        """A feed of the same selection from another server."""
+        return Feed(server, monitor_pb2.WatchEventsRequest(selection=self._request.selection, since=since))
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def take_problem(self) -> UnavailableError | None:
         problem, self.problem = self.problem, ""
         return UnavailableError(f"{self.server.address}: {problem}") if problem else None
@@ -99,9 +107,12 @@ class Subscription:
         past: dict[Feed, Iterator[Event]],
         follow: bool,
         on_missing: Callable[[HeartbeatError], None],
+        find: Callable[[], list[Server]] | None = None,
     ) -> None:
-        self._feeds, self._on_missing = feeds, on_missing
-        self._twins = Twins() if len(feeds) > 1 else None
+        """With `find`, servers come and go: those that it lists are followed until they have exited."""
+        self._feeds, self._on_missing, self._find = list(feeds), on_missing, find
+        self._twins = Twins() if len(feeds) > 1 or find else None
+        self._looked_at = time.time()
         self._closed = threading.Event()
         self._stream = self._events(past, follow)
 
@@ -155,15 +166,32 @@ class Subscription:
         if problem := feed.take_problem():
             self._on_missing(problem)
 
+    def _newcomers(self) -> list[Feed]:
+        """Feeds for the servers that have started since the last look."""
+        if self._find is None:
+            return []
+        since, self._looked_at = self._looked_at - _LONGEST_RUN, time.time()
+        kept = [feed for feed in self._feeds if not feed.closed] or self._feeds[:1]
+        followed = {feed.server.address for feed in kept if not feed.closed}
+        new = [kept[0].like(server, since) for server in self._find() if server.address not in followed]
+        self._feeds = kept + new
+        return new
+
     def _live(self, answered: dict[Feed, Iterator[Event]]) -> Iterator[tuple[str, Event] | None]:
         inbox: queue.Queue[tuple[str, list[Event] | Exception]] = queue.Queue(_QUEUED_BATCHES)
-        for feed in self._feeds:
-            work = feed, inbox, self._closed, feed not in answered
+
+        def start(feed: Feed, lost: bool) -> None:
+            work = feed, inbox, self._closed, lost, self._find is not None
             threading.Thread(target=_pump, args=work, name="heartbeat-events", daemon=True).start()
+
+        for feed in self._feeds:
+            start(feed, feed not in answered)
         due = time.monotonic() + _LONGEST_RUN
         while True:
             if time.monotonic() > due:
                 yield None
+                for feed in self._newcomers():
+                    start(feed, False)
                 due = time.monotonic() + _LONGEST_RUN
             try:
                 address, item = inbox.get(timeout=_RETRY_SECONDS)
@@ -179,9 +207,16 @@ class Subscription:
 
 
 def _pump(
-    feed: Feed, inbox: queue.Queue[tuple[str, list[Event] | Exception]], closed: threading.Event, lost: bool
+    feed: Feed,
+    inbox: queue.Queue[tuple[str, list[Event] | Exception]],
+    closed: threading.Event,
+    lost: bool,
+    transient: bool,
 ) -> None:
-    """Follow one daemon for good. A full inbox stops the reading, and the daemon keeps the rest."""
+    """Follow one daemon for good, or a `transient` one until it exits.
+
+    A full inbox stops the reading, and the daemon keeps the rest.
+    """
 
     def put(item: list[Event] | Exception) -> None:
         while not closed.is_set():
@@ -199,7 +234,10 @@ def _pump(
                 if batch:
                     put(batch)
         except Exception as error:
+            if transient and isinstance(error, HeartbeatError) and kind_of(error) is OutageKind.REFUSED:
+                return feed.close()
             if type(error) is not told:
                 put(error)
             told = type(error)
         closed.wait(_RETRY_SECONDS)
+    return None

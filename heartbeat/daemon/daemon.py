@@ -30,7 +30,8 @@ from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard, check_exposure
 from heartbeat.rpc.server import build_server
 from heartbeat.rpc.tls import ServerTls
-from heartbeat.system import addresses, logs
+from heartbeat.system import addresses, logs, sidecars
+from heartbeat.system.held_file import HeldFile
 from heartbeat.system.logs import log
 from heartbeat.v1 import heartbeat_pb2, join_pb2, monitor_pb2
 
@@ -114,6 +115,7 @@ class Daemon:
         self._health = HealthService(self.monitor)
         self.web = WebServer(self.monitor, self.guard)
         self._server: grpc.aio.Server | None = None
+        self._listing: HeldFile | None = None
 
     async def start(self, pings: PingService | None = None) -> None:
         """`pings` is the agent's part of HeartbeatService."""
@@ -133,6 +135,7 @@ class Daemon:
         await self.web.start(self._http)
         log.info("%s: gRPC on %s, status page on http://%s/", self._role, self.address, self.http)
         if pings is not None:
+            self._listing = sidecars.enlist(self.address)
             self._reporting.start(pings, service.serve_joined, self.address)
         # What was imported stays for good, and a full collection that skips it is a much shorter pause.
         gc.freeze()
@@ -141,6 +144,8 @@ class Daemon:
         self._health.close()
         try:
             await self._reporting.close()
+            if self._listing is not None:
+                self._listing.close()
             await self.monitor.stop()
             await self.web.stop()
             if self._server is not None:

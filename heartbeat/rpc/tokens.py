@@ -1,26 +1,20 @@
 """Bearer tokens: the one that a user gives, and the one that a daemon makes for itself."""
 
 import contextlib
-import fcntl
-import math
 import os
 import secrets
-import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import quote
 
 from heartbeat.core.errors import UsageError
 from heartbeat.system import addresses
 from heartbeat.system.files import open_regular
-from heartbeat.system.logs import Repeats, log
-from heartbeat.system.paths import runtime_dir
-from heartbeat.system.slow_disk import PATIENCE, Followed, NoAnswerError, bounded
-from heartbeat.system.tasks import keep_thread
+from heartbeat.system.held_file import HeldFile, held_path, read_held
+from heartbeat.system.logs import log
+from heartbeat.system.slow_disk import PATIENCE, Followed, bounded
 
 LONGEST = 4096
-_CHECK_EVERY = 0.5
+_FOLDER = "tokens"
 
 
 def check_token(token: str, place: str) -> str:
@@ -57,85 +51,18 @@ class TokenFile:
         return check_token(data.decode(encoding, "replace"), f"the token file {self._path}")
 
 
-class AutomaticToken:
-    """A daemon's own token, in a private file named for its address and locked for as long as it lives.
-
-    A cleaner of temporary files may remove that file, so a thread saves it again.
-    """
+class AutomaticToken(HeldFile):
+    """A daemon's own token, in a private file named for its address and locked for as long as it lives."""
 
     def __init__(self, address: str) -> None:
-        self.path: Path | None = None
-        self.missing_at = -math.inf  # When callers last could not have read it. Infinite while they cannot.
-        self._address = address
-        self._token = secrets.token_urlsafe(32)
-        self._descriptor: int | None = None
-        self._closed = threading.Event()
-        self._lock = threading.Lock()
-        try:
-            bounded(self._save, "the runtime folder")
-        except (OSError, UsageError, NoAnswerError) as error:
-            self.missing_at = math.inf
-            log.warning("cannot save a token (%s), so stacks, holds and shutdowns need --token-file", error)
-        keep_thread(self._keep_saved, "heartbeat-token")
+        super().__init__(_FOLDER, address, secrets.token_urlsafe(32))
+        if self.problem:
+            log.warning(
+                "cannot save a token (%s), so stacks, holds and shutdowns need --token-file", self.problem
+            )
 
     def token(self) -> str:
-        return self._token
-
-    def close(self) -> None:
-        def remove() -> None:
-            with self._lock:
-                if self.path is not None and self._is_saved():
-                    self.path.unlink()
-                self._let_go()
-
-        self._closed.set()
-        with contextlib.suppress(OSError, NoAnswerError):
-            bounded(remove, "the runtime folder", 1.0)
-
-    def _keep_saved(self) -> None:
-        repeats = Repeats()
-        while not self._closed.wait(_CHECK_EVERY):
-            if self._is_saved():
-                continue
-            was_saved, self.missing_at = self.missing_at < math.inf, math.inf
-            try:
-                self._save()
-            except (OSError, UsageError) as error:
-                if was_saved:
-                    repeats.warn("lost", f"the token file {self.path} is gone, and cannot be saved: {error}")
-            else:
-                self.missing_at = time.monotonic()
-                log.info("saved the token in %s again", self.path)
-
-    def _is_saved(self) -> bool:
-        try:
-            if self.path is None or self._descriptor is None:
-                return False
-            return os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
-        except OSError:
-            return False
-
-    def _save(self) -> None:
-        with self._lock:
-            if self._closed.is_set():
-                return
-            self._let_go()
-            path = _token_path(self._address)
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            path.unlink(missing_ok=True)
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            self.path = path
-            try:
-                os.write(self._descriptor, self._token.encode() + b"\n")
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # Last: readers take only a locked file.
-            except OSError:
-                self._let_go()
-                raise
-
-    def _let_go(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+        return self.text
 
 
 def automatic_token(address: str) -> str | None:
@@ -143,11 +70,9 @@ def automatic_token(address: str) -> str | None:
     if not addresses.is_loopback(address):
         return None
     for spelling in _spellings(address):
-        with contextlib.suppress(OSError, UsageError), _token_path(spelling).open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return file.read(LONGEST).strip() or None
+        with contextlib.suppress(UsageError):
+            if token := read_held(held_path(_FOLDER, spelling)):
+                return token
     return None
 
 
@@ -167,12 +92,3 @@ def _spellings(address: str) -> list[str]:
     host, port = addresses.split(address)
     wildcards = [] if host == "localhost" else ["::"] if ":" in host else ["0.0.0.0", "::"]
     return [addresses.join(spelling, port) for spelling in (host, *wildcards)]
-
-
-def _token_path(address: str) -> Path:
-    # Network namespaces that share a file system each have a loopback of their own.
-    try:
-        network = os.stat("/proc/self/ns/net").st_ino if addresses.unix_path(address) is None else 0
-    except OSError:
-        network = 0
-    return runtime_dir() / "tokens" / f"{quote(address, safe=':[]')[-200:]}@{network}"
