@@ -3,7 +3,10 @@
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from heartbeat.agent.agent import Agent
+from heartbeat.agent.sources.command import is_command
 from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import FAILING
@@ -20,8 +23,8 @@ from heartbeat.v1 import heartbeat_pb2 as pb
 class Coordination:
     """The agent as the subject of the ping service."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, agent: Agent, expect_every: float | None = None) -> None:
+        self._agent, self._expect_every = agent, expect_every
         self._paused_for = time.monotonic() - agent.awake()  # In all, so far.
         agent.listeners.append(self._review_leases)
 
@@ -36,7 +39,10 @@ class Coordination:
         self._agent.leases.hang_up(printable(coordinator, NAME_LENGTH))
 
     def view(self) -> tuple[Sequence[Report], int, pb.HealthStatus.ValueType]:
-        return self._agent.table.reports, self._agent.table.revision, self._health()
+        reports = self._agent.table.reports
+        if every := self._expect_every:  # Only for monitors: the sidecar is gone when the next run is due.
+            reports = [replace(r, expect_every=every) if is_command(r.incarnation) else r for r in reports]
+        return reports, self._agent.table.revision, self._health()
 
     def _review_leases(self) -> None:
         """Call it before anything else touches the leases, since a pause may have just ended."""

@@ -26,7 +26,7 @@ from heartbeat.system.slow_disk import bounded, is_told_to_end
 from heartbeat.worker import identity
 
 # These name what this sidecar holds. Another one that the command starts would collide with it.
-_NOT_INHERITED = ("HEARTBEAT_LISTEN", "HEARTBEAT_HTTP", "HEARTBEAT_STATE_DIR")
+_NOT_INHERITED = ("HEARTBEAT_LISTEN", "HEARTBEAT_HTTP", "HEARTBEAT_STATE_DIR", "HEARTBEAT_EXPECT_EVERY")
 _NO_REPORTS = (
     "only its life is watched: to see its progress, use --auto, heartbeat.beat() or --progress-regex"
 )
@@ -84,7 +84,9 @@ def _start_monitoring(
     )
     sources = create_sources("run", options.sources, setup)
 
-    sidecar = Sidecar(Daemon("run", options.daemon, port_offset=identity.local_rank(env) or 0), options)
+    sidecar = Sidecar(
+        Daemon("run", options.daemon, port_offset=identity.local_rank(env) or 0, group=group), options
+    )
     listen = options.daemon.listen
     cleanup.callback(sidecar.close, _LINGER, known_address=listen is not None and not listen.endswith(":0"))
     if folder:

@@ -38,6 +38,7 @@ class SidecarOptions:
     judging: JudgeSettings
     draining: Draining
     drain_on: frozenset[int]  # The signals that begin a drain.
+    expect_every: float | None = None  # The command is a recurring job.
 
 
 class Sidecar:
@@ -50,6 +51,7 @@ class Sidecar:
         self.thread = LoopThread("heartbeat-agent")
         self._daemon, self._draining = daemon, options.draining
         self._table = WorkerTable(options.judging, options.daemon.retention or Tuning().retention)
+        self._expect_every = options.expect_every
         self._service: PingService | None = None
         self._opened_at = 0.0
 
@@ -75,7 +77,7 @@ class Sidecar:
                 monitor.note,
             )
             self._service = PingService(
-                Coordination(self.agent),
+                Coordination(self.agent, self._expect_every),
                 daemon.guard.authorized,
                 token_missing_at=lambda: daemon.guard.token_missing_at,
             )

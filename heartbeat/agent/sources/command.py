@@ -11,6 +11,13 @@ from heartbeat.agent.sources.base import Source
 from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.observation import Ending, Observation, Role
 
+_PREFIX = "run-"
+
+
+def is_command(incarnation: str) -> bool:
+    """Whether it is a start of the command itself, and not a process beneath it."""
+    return incarnation.startswith(_PREFIX)
+
 
 class CommandSource(Source):
     WATCHES_PID = True
@@ -23,7 +30,7 @@ class CommandSource(Source):
     def begin(self, pid: int, at: float) -> None:
         self._starts.append(
             Observation(
-                incarnation=f"run-{os.urandom(8).hex()}",
+                incarnation=f"{_PREFIX}{os.urandom(8).hex()}",
                 name=self._name,
                 group=self._group,
                 role=Role.COMMAND,

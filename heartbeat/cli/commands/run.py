@@ -9,7 +9,7 @@ from heartbeat.agent.sources.registry import Chosen
 from heartbeat.agent.supervise.launch import CannotRun, forbid_core_dump
 from heartbeat.agent.supervise.signals import take_default_action
 from heartbeat.cli import sidecar
-from heartbeat.cli.options import option
+from heartbeat.cli.options import duration, option
 from heartbeat.cli.output import complain
 from heartbeat.cli.signatures import Argument, Exit
 from heartbeat.core.errors import UsageError
@@ -41,6 +41,10 @@ def run(
     restart: Annotated[Restart, option("--restart", "When to start the command again.")] = Restart.NEVER,
     max_restarts: Annotated[int, option("--max-restarts", "Restarts in all.", "N", min=0)] = Restarts.most,
     on_stall: Annotated[OnStall, option("--on-stall", "What to do with a hung job.")] = OnStall.REPORT,
+    expect_every: Annotated[
+        str | None,
+        option("--expect-every", "Have the monitor report a next run that does not come.", "DURATION"),
+    ] = None,
     daemon: sidecar.Serving,
 ) -> None:
     """Start a command and watch it, and each process beneath it that reports.
@@ -58,7 +62,12 @@ def run(
     drain_on = sidecar.preempt_signals(preempt_signal) | ({signal.SIGTERM} if grace is not None else set())
     draining = sidecar.draining(grace, drain_group, stop_signal)
     options = SidecarOptions(
-        daemon=daemon, sources=sources, judging=judging, draining=draining, drain_on=drain_on
+        daemon=daemon,
+        sources=sources,
+        judging=judging,
+        draining=draining,
+        drain_on=drain_on,
+        expect_every=duration(expect_every, "--expect-every"),
     )
     variables = _name_variables(name, group) | (_auto_variables() if auto else {})
     try:
