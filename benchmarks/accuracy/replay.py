@@ -106,7 +106,8 @@ def replay(recording: Recording) -> Iterator[dict[str, Any]]:
             for entry in group.entries.values():
                 entry.refresh()
             if review:
-                scheduler.review(group, [entry.member() for entry in group.entries.values()], now)
+                members = [entry.member() for entry in group.entries.values()]
+                scheduler.flag_stragglers(group, scheduler.find_stragglers(group, members, now), now)
                 reviewed_at = now
             scheduler.diagnose(group, now)
         if (shown := _shown(scheduler)) != last:

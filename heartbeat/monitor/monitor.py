@@ -1,14 +1,13 @@
 """The monitor: a watchdog, the verdicts that follow from it, and their history, on one event loop."""
 
 import asyncio
-import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from heartbeat.core import limits
 from heartbeat.core.errors import HeartbeatError, UnavailableError
-from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
+from heartbeat.core.fleet.entries import Entry, WatchedTarget
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.stacks import Stacks
@@ -31,19 +30,16 @@ from heartbeat.monitor.links.watchdog import PingLoop
 from heartbeat.monitor.saved_fleet import SavedFleet
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.monitor.stats import Stats
+from heartbeat.monitor.upkeep import Upkeep
 from heartbeat.rpc.control import AgentControl
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard
 from heartbeat.system.logs import Repeats
-from heartbeat.system.loop import cancel, paced
-from heartbeat.system.tasks import keep_running
+from heartbeat.system.loop import cancel
+from heartbeat.system.tasks import keep_running, spawn
 
 _UPKEEP = 0.25
-_REVIEW = 5.0
-_REVIEWED_IN_THAT_TIME = 4096  # Workers. A larger fleet is reviewed less often, which bounds the cost.
-_RATES_KEPT = 120
 _CLOCK_STEP = 0.5  # A smaller change of the wall clock is not followed, so that shown times do not wobble.
-_MOVING = frozenset({State.HEALTHY, State.DRAINING, State.IDLE})
 
 
 class Monitor:
@@ -75,6 +71,8 @@ class Monitor:
         self._memory = SavedFleet(history, self._membership, now, failures_only=embedded)
         self._local: dict[WatchedTarget, AgentControl] = {}
         self._repeats = Repeats()
+        self._upkeep = Upkeep(self._membership, self._settle)
+        self._diagnosing: set[asyncio.Task[None]] = set()
         self._settling = False
         self._tasks: list[asyncio.Task[None]] = []
         self._context = LinkContext(
@@ -93,12 +91,12 @@ class Monitor:
         await self.events.start()
         self._tasks = [
             keep_running(self._keep_up, "the monitor's upkeep"),
-            keep_running(self._review, "the search for stragglers"),
+            keep_running(self._upkeep.review, "the search for stragglers"),
         ]
 
     async def stop(self, release: bool = True) -> None:
         """With `release`, the agents' dead-man timers are disarmed."""
-        await cancel(self._tasks)
+        await cancel([*self._tasks, *self._diagnosing])
         await self._watchdog.stop(release=release)
         self._settle()
         await self.events.flush()
@@ -134,7 +132,7 @@ class Monitor:
         """Unix time and steps a second, oldest first."""
         if (entry := self.scheduler.find(group, name)) is None:
             return []
-        period = self._review_period()
+        period = self._upkeep.review_period()
         first = (
             self.scheduler.groups[group].reviewed_at + self.verdicts.epoch - period * (len(entry.rates) - 1)
         )
@@ -269,40 +267,13 @@ class Monitor:
                     self._repeats.warn(
                         "full", f"over {limits.WORKERS_PER_MONITOR} workers; the rest are left out"
                     )
-                async for group in paced(scheduler.due(now)):
-                    await _refresh(group)
-                    scheduler.diagnose(group, time.monotonic())
-                    self._settle()
+                await self._upkeep.read_unread()
+                await self._upkeep.diagnose_small()
+                if not self._diagnosing and self._upkeep.large_groups_due():
+                    spawn(self._upkeep.diagnose_large(), "the diagnosis of a large group", self._diagnosing)
                 self._settle()
             except Exception:
                 self._repeats.warn("upkeep", "a fault in the monitor's upkeep; it goes on", trace=True)
-
-    def _review_period(self) -> float:
-        return _REVIEW * max(1, math.ceil(len(self.verdicts.members) / _REVIEWED_IN_THAT_TIME))
-
-    async def _review(self) -> None:
-        """The one pass over every worker: stragglers and step rates show in no change of state."""
-        due = time.monotonic()
-        while True:
-            due = max(due + self._review_period(), time.monotonic() + _REVIEW / 2)
-            await asyncio.sleep(due - time.monotonic())
-            try:
-                async for group in paced(list(self.scheduler.groups.values())):
-                    members = []
-                    async for entry in paced(list(group.entries.values())):
-                        entry.refresh()
-                        members.append(entry.member())
-                        moving = entry.published is not None and entry.published.verdict.state in _MOVING
-                        entry.rates.append(entry.report.steps_per_second if moving else 0.0)
-                        del entry.rates[:-_RATES_KEPT]
-                    self.scheduler.review(group, members, time.monotonic())
-            except Exception:
-                self._repeats.warn("review", "a fault in the search for stragglers; it goes on", trace=True)
-
-
-async def _refresh(group: WorkerGroup) -> None:
-    async for entry in paced(list(group.entries.values())):
-        entry.refresh()
 
 
 def _errors(results: Iterable[tuple[list[Entry], object]]) -> list[str]:

@@ -11,9 +11,12 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from heartbeat.system.tasks import in_thread
+
 T = TypeVar("T")
 
 _SLICE, _REST = 0.003, 0.002
+_THREAD_SLICE = 0.004
 _REFILLS = 4
 
 
@@ -78,6 +81,26 @@ async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def in_turns(work: Callable[[Callable[[], None]], T], name: str) -> T:
+    """Run a long computation in a thread that takes turns with the loop, as `paced` does.
+
+    A thread that simply ran would slow the loop to a crawl, since each of the loop's system calls would then wait
+    5 ms to get the GIL back. So `work` is given a function to call often, which blocks while the loop has its turn.
+    """
+    loop, resumed = asyncio.get_running_loop(), threading.Event()
+    until = time.monotonic() + _THREAD_SLICE
+
+    def give_way() -> None:
+        nonlocal until
+        if time.monotonic() > until and not loop.is_closed():
+            resumed.clear()
+            loop.call_soon_threadsafe(loop.call_later, _REST, resumed.set)
+            resumed.wait(1.0)
+            until = time.monotonic() + _THREAD_SLICE
+
+    return await in_thread(lambda: work(give_way), name)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:

@@ -1,9 +1,12 @@
 """What a monitor keeps about each target, worker and group."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from heartbeat.core.diagnosis.confirmation import Confirmation, Confirmer
 from heartbeat.core.diagnosis.group import Diagnoser
@@ -46,6 +49,7 @@ class WatchedTarget:
         self.incarnation = ""
         self.revision = -1
         self.sample = Sample(0.0, {})
+        self.newest: Sample | None = None  # Set while later replies than `sample` are unread.
         self.outage: Outage | None = None
         self.entries: dict[str, Entry] = {}  # By incarnation.
         self.closed = False  # The agent said that it exits.
@@ -67,6 +71,7 @@ class Entry:
     """One name in one group, through all its incarnations."""
 
     __slots__ = (
+        "changed",
         "damper",
         "drain",
         "expires_at",
@@ -89,6 +94,7 @@ class Entry:
         self.restarts = report.restarts
         self.listed_by = ""  # The incarnation of the agent that last spoke of it.
         self.published: Member | None = None
+        self.changed = False  # Since it was last added to a diagnosis.
         self.damper: Damper | None = None
         self.held_until: float | None = None
         self.expires_at: float | None = None
@@ -116,6 +122,12 @@ class Entry:
         if sample.at > self.seen_at and (report := sample.reports.get(self.report.incarnation)):
             if report.state is self.report.state:
                 self.report, self.seen_at = report, sample.at
+
+    def latest(self) -> Member:
+        """`member`, with the newest report that has come, even if that reply has been put aside."""
+        sample = self.watched.newest or self.watched.sample
+        report = sample.reports.get(self.report.incarnation)
+        return replace(self.member(), report=report, seen_at=sample.at) if report else self.member()
 
     def member(self) -> Member:
         """The worker as it is now, in a form that later replies do not change."""
@@ -148,6 +160,8 @@ class WorkerGroup:
         self.confirmation = Confirmation()
         self.since = now
         self.rests_until = now  # A large group is not diagnosed again before this.
+        self.in_diagnosis = False
+        self.named_early_at = -math.inf
         self.lockstep = False
         self.failed_before = False  # A failure from before a restart has just been listed again.
         self.advises = False  # Its agents are sent the diagnosis.

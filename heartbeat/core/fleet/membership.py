@@ -10,6 +10,7 @@ from heartbeat.core.fleet.mass_loss import MassLoss
 from heartbeat.core.fleet.naming import name_for
 from heartbeat.core.fleet.recurrence import late_at, missed_run
 from heartbeat.core.fleet.scheduler import Scheduler
+from heartbeat.core.fleet.unread import UnreadReplies, UnreadReply
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.target import Target
@@ -27,6 +28,7 @@ class Membership:
         self.scheduler, self.verdicts = scheduler, scheduler.verdicts
         self.targets: dict[str, WatchedTarget] = {}
         self.mass_loss = MassLoss()
+        self.unread = UnreadReplies()
         self.refused = 0  # Workers left out for lack of room.
         self._retention = retention
         self._agents: dict[str, WatchedTarget] = {}  # By incarnation.
@@ -34,6 +36,7 @@ class Membership:
 
     def watch(self, target: Target) -> WatchedTarget:
         watched = self.targets.setdefault(target.key, WatchedTarget(target))
+        self.catch_up(watched)
         watched.target, watched.wanted, watched.revision = target, True, -1
         for entry in watched.entries.values():
             if not entry.ended:
@@ -42,6 +45,7 @@ class Membership:
 
     def unwatch(self, watched: WatchedTarget, now: float, *, keep_ended: bool = False) -> None:
         """Scaling down is not failing: only workers that had failed stay, until their retention is over."""
+        self.catch_up(watched)
         watched.wanted = False
         self._regained(watched, now)
         self._release(watched)
@@ -86,16 +90,34 @@ class Membership:
         sample: Sample,
         *,
         closing: bool = False,
+        pushed: bool | None = None,
     ) -> bool:
-        """Take a reply, and return whether it held more than new counters. If not, it is not even read."""
-        if (
-            revision == watched.revision
-            and incarnation == watched.incarnation
-            and not watched.outage
-            and not closing
-        ):
-            watched.sample = sample
-            return False
+        """Take a reply, and return whether it changed more than counters. If it holds no more, it is not even read.
+
+        With `pushed` given, either way, news may be put aside for `catch_up`.
+        """
+        if incarnation == watched.incarnation and not watched.outage and not closing:
+            if revision == watched.revision:
+                watched.sample = sample
+                return False
+            may_wait = pushed is not None and watched.revision >= 0
+            if may_wait and self.unread.put_aside(watched, UnreadReply(revision, sample, bool(pushed))):
+                return False
+        self.catch_up(watched)
+        self._read(watched, incarnation, revision, sample, closing)
+        return True
+
+    def catch_up(self, watched: WatchedTarget, after_each: Callable[[], None] | None = None) -> None:
+        """Read that agent's replies that were put aside."""
+        if watched.newest is not None:
+            for revision, sample, _ in self.unread.take(watched):
+                self._read(watched, watched.incarnation, revision, sample, False)
+                if after_each:
+                    after_each()
+
+    def _read(
+        self, watched: WatchedTarget, incarnation: str, revision: int, sample: Sample, closing: bool
+    ) -> None:
         now = sample.at
         self._release(watched)
         self._regained(watched, now)
@@ -117,10 +139,10 @@ class Membership:
         for entry in [entry for known, entry in watched.entries.items() if known not in reports]:
             self._miss(entry, now)
         self._trim(watched, now)
-        return True
 
     def missed(self, watched: WatchedTarget, outage: Outage, now: float) -> bool:
         """Note that the agent does not answer, and return whether that changes anything."""
+        self.catch_up(watched)
         before = watched.outage
         living = [entry for entry in watched.entries.values() if not entry.ended]
         if before is not None:

@@ -49,9 +49,11 @@ class Verdicts:
             since, kind = _began(entry, verdict, now), Kind.STATE
         self.put(group, entry, replace(entry.member(), verdict=verdict, since=since, slowdown=slowdown))
         if kind:
-            self.changed[entry.key] = None
             reason = verdict.reason or report.reason
             previous = before.verdict.state if before else None
+            # A restarted monitor finds out who waits by itself, and a hang would store every rank of the job.
+            if not (previous is State.HEALTHY and verdict.state is State.WAITING):
+                self.changed[entry.key] = None
             self.tell(now, kind, entry.group, entry.name, previous, verdict.state, reason, verdict.flags)
 
     def put(self, group: WorkerGroup, entry: Entry, member: Member | None) -> None:

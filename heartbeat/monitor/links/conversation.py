@@ -73,7 +73,8 @@ class Conversation:
             self.armed, self._releases, self._request = False, False, None
         if first:
             self._greet(reply)
-        self._record(reply.incarnation, reply.revision, Sample(now, data, read_streamed), reply.closing)
+        sample = Sample(now, data, read_streamed)
+        self._record(reply.incarnation, reply.revision, sample, reply.closing, None if first else not asked)
         if asked and self.leaving and self.armed:
             self._ping()
 
@@ -109,10 +110,12 @@ class Conversation:
                 " give both one --token-file",
             )
 
-    def _record(self, incarnation: str, revision: int, sample: Sample, closing: bool) -> None:
+    def _record(
+        self, incarnation: str, revision: int, sample: Sample, closing: bool, pushed: bool | None = None
+    ) -> None:
         context = self._context
         if not self.leaving and context.membership.heard(
-            self._watched, incarnation, revision, sample, closing=closing
+            self._watched, incarnation, revision, sample, closing=closing, pushed=pushed
         ):
             context.changed()
 

@@ -1,0 +1,51 @@
+"""Replies that hold news, put aside because too many came at once.
+
+When a large job hangs or recovers, every agent has news within a second, and reading it all as it came would stop
+the pings. An agent pushes what is urgent, and leaves the rest to its next answer. So pushes have an allowance of
+their own, which thousands of answers cannot use up.
+"""
+
+import math
+from typing import NamedTuple
+
+from heartbeat.core.fleet.entries import Sample, WatchedTarget
+
+_WINDOW = 0.1
+_WORKERS = 128  # Read at once in each window, from pushes and again from answers.
+_MOST_KEPT = 8  # Replies of one agent.
+
+
+class UnreadReply(NamedTuple):
+    revision: int
+    sample: Sample
+    pushed: bool
+
+
+class UnreadReplies:
+    def __init__(self) -> None:
+        self._replies: dict[WatchedTarget, list[UnreadReply]] = {}
+        self._window_ends = -math.inf
+        self._read = {False: 0, True: 0}  # Workers in this window, by whether they were pushed.
+
+    def put_aside(self, watched: WatchedTarget, reply: UnreadReply) -> bool:
+        """Keep the reply and return true, unless there is time to read it now."""
+        if reply.sample.at >= self._window_ends:
+            self._window_ends, self._read = reply.sample.at + _WINDOW, {False: 0, True: 0}
+        kept, watched.newest = self._replies.get(watched), reply.sample
+        if kept and kept[-1].revision == reply.revision:
+            kept[-1] = kept[-1]._replace(sample=reply.sample)
+            return True
+        if self._read[reply.pushed] < _WORKERS or (kept and len(kept) >= _MOST_KEPT):
+            self._read[reply.pushed] += len(watched.entries) * (1 + len(kept or ()))
+            return False
+        self._replies.setdefault(watched, []).append(reply)
+        return True
+
+    def targets(self) -> list[WatchedTarget]:
+        """Those that have pushed come first."""
+        return sorted(self._replies, key=lambda watched: not self._replies[watched][0].pushed)
+
+    def take(self, watched: WatchedTarget) -> list[UnreadReply]:
+        """Oldest first."""
+        watched.newest = None
+        return self._replies.pop(watched, [])

@@ -1,0 +1,117 @@
+"""A hang in a job too large to diagnose at one go, on simulated time."""
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.mesh import waits_of
+from heartbeat.core.fleet.entries import Sample
+from heartbeat.core.model.states import State
+from heartbeat.core.model.view import Kind
+from tests.core.test_membership import World, rank, report
+
+HOSTS, ON_HOST = 64, 8
+RANKS = HOSTS * ON_HOST
+HUNG = 301
+
+
+def host(number, state="healthy", hung=None):
+    ranks = [rank(n, state, world=RANKS) for n in range(number * ON_HOST, (number + 1) * ON_HOST)]
+    if hung is None:
+        return ranks
+    return [replace(r, silence=10.1, waits=waits_of(r.rank, hung, RANKS, ON_HOST)) for r in ranks]
+
+
+class Job(World):
+    def __init__(self):
+        super().__init__()
+        for number in range(HOSTS):
+            self.hear(f"n{number}:1", *host(number))
+        self.wait(1)
+        self.reads = 0
+
+    def reply(self, number, reports, *, pushed):
+        def read(reports):
+            self.reads += 1
+            return {each.incarnation: each for each in reports}
+
+        self.revision += 1
+        agent = f"n{number}:1"
+        sample = Sample(self.now, reports, read)
+        self.membership.heard(self.watched(agent), f"{agent}/1", self.revision, sample, pushed=pushed)
+        self.scheduler.settle(self.now)
+
+    def catch_up(self):
+        for watched in self.membership.unread.targets():
+            self.membership.catch_up(watched, lambda: self.scheduler.settle(self.now))
+        self.wait(1)
+
+    @property
+    def group(self):
+        return self.verdicts.groups["job"]
+
+
+@pytest.fixture
+def job():
+    return Job()
+
+
+def test_the_hung_rank_is_named_from_its_own_push_and_the_full_diagnosis_agrees(job):
+    others = [number for number in range(HOSTS) if number != HUNG // ON_HOST]
+    for number in others:
+        job.reply(number, host(number, "stalled", HUNG), pushed=False)
+    job.reply(HUNG // ON_HOST, host(HUNG // ON_HOST, "stalled", HUNG), pushed=True)
+    assert (job.group.state, job.group.culprits) == ("stalled", (f"rank-{HUNG}",))
+    assert job.reads < HOSTS / 2
+    job.catch_up()
+    assert job.group.counts == {State.WAITING: RANKS - 1, State.STALLED: 1}
+    assert job.group.culprits == (f"rank-{HUNG}",)
+    assert len(job.events(Kind.GROUP)) == 1
+
+
+def test_a_stalled_rank_that_no_peer_waits_for_is_not_named_early(job):
+    ranks = host(HUNG // ON_HOST)
+    ranks[HUNG % ON_HOST] = host(HUNG // ON_HOST, "stalled", HUNG)[HUNG % ON_HOST]
+    job.reply(HUNG // ON_HOST, ranks, pushed=True)
+    assert not job.group.failing
+
+
+def test_a_diagnosis_from_before_the_hang_does_not_undo_the_naming(job):
+    scheduler = job.scheduler
+    turn = scheduler.begin(scheduler.groups["job"], job.now)
+    for entry in turn.group.entries.values():
+        turn.add(entry)
+    job.now += 0.1
+    job.reply(HUNG // ON_HOST, host(HUNG // ON_HOST, "stalled", HUNG), pushed=True)
+    list(scheduler.publish(turn, scheduler.conclude(turn, job.now), job.now))
+    scheduler.end(turn, job.now)
+    assert job.group.culprits == (f"rank-{HUNG}",)
+    assert scheduler.due(job.now + 1) == [turn.group]
+
+
+def test_a_crash_during_a_diagnosis_is_not_overwritten_by_it(job):
+    scheduler = job.scheduler
+    turn = scheduler.begin(scheduler.groups["job"], job.now)
+    for entry in turn.group.entries.values():
+        turn.add(entry)
+    job.reply(0, [rank(0, "crashed", world=RANKS), *host(0)[1:]], pushed=True)
+    list(scheduler.publish(turn, scheduler.conclude(turn, job.now), job.now))
+    scheduler.end(turn, job.now)
+    assert job.states()["rank-0"] == "crashed"
+    job.wait(1)
+    assert job.group.culprits == ("rank-0",)
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_no_change_is_lost_among_pushes_that_are_put_aside(job, lost):
+    for number in range(HOSTS - 1):
+        job.reply(number, host(number), pushed=True)
+    last = HOSTS - 1
+    job.reply(last, [*host(last), report("helper", "crashed")], pushed=True)
+    assert "helper" not in job.states()
+    if lost:
+        job.miss(f"n{last}:1")
+    else:
+        job.reply(last, [*host(last), report("helper", incarnation="helper.2")], pushed=True)
+        job.catch_up()
+    told = [event.state for event in job.events(Kind.STATE) if event.worker == "helper"]
+    assert told == (["crashed"] if lost else ["crashed", "healthy"])
