@@ -1,4 +1,4 @@
-"""A real monitor and web server in the test's own process, told of made-up workers."""
+"""A real monitor and web server in the test's own process, told of made-up workers, and a real browser."""
 
 import asyncio
 import http.client
@@ -21,7 +21,7 @@ from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard
 from heartbeat.rpc.tokens import TokenFile
 from heartbeat.system.loop import LoopThread
-from tests.harness import free_port
+from tests.harness import PATIENCE, free_port, need, need_module
 
 
 class Agent:
@@ -146,3 +146,49 @@ def open_site(lab):
 @pytest.fixture
 def site(open_site):
     return open_site()
+
+
+FLAGS = (
+    "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    " --disable-component-update --disable-sync --no-proxy-server"
+)
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    api = need_module("playwright.sync_api")
+    api.expect.set_options(timeout=PATIENCE * 1000)
+    return api
+
+
+@pytest.fixture(scope="module")
+def browser(playwright):
+    program = need("chromium", "chromium-browser", "google-chrome")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=FLAGS.split())
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def expect(playwright):
+    return playwright.expect
+
+
+@pytest.fixture
+def page(browser, lab):
+    """A page that must not throw, break its policy or ask another host for anything."""
+    page = browser.new_page(
+        viewport={"width": 1300, "height": 900}, has_touch=True, timezone_id="Europe/Berlin"
+    )
+    page.set_default_timeout(PATIENCE * 1000)
+    faults, page.asked = [], []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on(
+        "console", lambda m: m.type == "error" and "Failed to load" not in m.text and faults.append(m.text)
+    )
+    page.on("request", lambda request: page.asked.append(request.url))
+    yield page
+    page.context.close()
+    assert faults == []
+    assert [url for url in page.asked if not url.startswith(("http://127.0.0.1:", "data:"))] == []

@@ -1,57 +1,13 @@
 """The status page in a real browser."""
 
 import re
-
-import pytest
+from pathlib import Path
 
 from heartbeat.core.model.states import Flag, State
-from tests.harness import PATIENCE, need, need_module
-
-FLAGS = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    " --disable-component-update --disable-sync --no-proxy-server"
-)
 
 
-@pytest.fixture(scope="module")
-def playwright():
-    api = need_module("playwright.sync_api")
-    api.expect.set_options(timeout=PATIENCE * 1000)
-    return api
-
-
-@pytest.fixture(scope="module")
-def browser(playwright):
-    program = need("chromium", "chromium-browser", "google-chrome")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=FLAGS.split())
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def expect(playwright):
-    return playwright.expect
-
-
-@pytest.fixture
-def page(browser, lab):
-    """A page that must not throw, break its policy or ask another host for anything."""
-    page = browser.new_page(viewport={"width": 1300, "height": 900})
-    page.set_default_timeout(PATIENCE * 1000)
-    faults, page.asked = [], []
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on(
-        "console", lambda m: m.type == "error" and "Failed to load" not in m.text and faults.append(m.text)
-    )
-    page.on("request", lambda request: page.asked.append(request.url))
-    yield page
-    page.context.close()
-    assert faults == []
-    assert [url for url in page.asked if not url.startswith(("http://127.0.0.1:", "data:"))] == []
-
-
-def test_from_all_well_to_the_culprits_stacks(site, page, expect):
+def test_from_all_well_to_the_culprits_stacks(open_site, page, expect, tmp_path):
+    site = open_site(incidents=tmp_path / "incidents")
     page.goto(site.url)
     expect(page.locator("#headline")).to_contain_text("No workers yet")
     site.report(node1=[site.worker("resizer", group="pool")])
@@ -62,20 +18,25 @@ def test_from_all_well_to_the_culprits_stacks(site, page, expect):
     expect(page.locator(".incident .sentence")).to_have_text(sentence)
     expect(page).to_have_title("1 incident · Heartbeat")
     expect(page.locator(".group h2")).to_have_text(["train", "pool"])
-    expect(page.locator(".tile[data-state=waiting]")).to_have_count(3)
-    expect(page.locator("#earlier")).to_contain_text("rank-2 on node2")
+    expect(page.locator("#map .tile[data-state=waiting]")).to_have_count(3)
+    expect(page.locator("#history")).to_contain_text("rank-2 on node2")
 
-    page.locator(".incident").get_by_role("link", name="rank-2").click()
+    page.locator(".incident .culprits").get_by_role("link", name="rank-2").click()
     expect(page.locator("#facts")).to_contain_text("train.py:44")
     expect(page.locator("#timeline .stalled").first).to_be_visible()
-    expect(page.locator("#phases")).to_contain_text("30 s · 75%")
+    expect(page.locator("#phases")).to_contain_text(
+        re.compile(r"data(7\d|[89]\d|1\d\d) s · (8[89]|9\d)%")
+    )  # With the hang.
     expect(page.locator("#rate polyline")).to_have_count(1)
 
+    page.get_by_role("button", name="Show stacks").click()
+    expect(page.locator("#stacks code")).to_have_text(site.guard.token_path)
+    assert Path(site.guard.token_path).read_text().strip() == site.token
     for token, shown in (("wrong", "That token was refused."), (site.token, "<load> /job/train.py:44")):
         page.get_by_label("Token").fill(token)
         page.get_by_role("button", name="Show stacks").click()
         expect(page.locator("#stacks")).to_contain_text(shown)
-    expect(page.locator(".frames .own")).to_have_count(1)
+    expect(page.locator(".frames .own.stuck")).to_have_count(1)
     assert not any(site.token in url for url in (page.url, *page.asked))
 
     page.reload()
@@ -150,7 +111,7 @@ def test_each_state_has_its_own_sign_and_the_theme_can_be_chosen(site, page):
 
 def test_it_asks_for_the_token_and_says_when_it_has_lost_its_daemon(open_site, page, expect, tmp_path):
     (tmp_path / "token").write_text("sesame")
-    site = open_site(token_file=tmp_path / "token")
+    site = open_site(token_file=tmp_path / "token", incidents=tmp_path / "incidents")
     site.report(node1=[site.worker("a")])
     page.goto(site.url)
     page.get_by_label("Token").fill("sesame")
@@ -166,4 +127,4 @@ def test_it_asks_for_the_token_and_says_when_it_has_lost_its_daemon(open_site, p
     site.serve()
     expect(page.get_by_role("alert")).to_be_hidden()
     expect(page.locator(".tile.failing")).to_contain_text("crashed")
-    expect(page.locator("#earlier")).to_contain_text("crashed")
+    expect(page.locator("#history")).to_contain_text("crashed")

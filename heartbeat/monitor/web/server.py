@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import re
 import socket
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -34,6 +35,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "heartbeat",
 }
+_MOST_STACKS = 24
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::[0-9]*)?")
 
 
@@ -45,12 +47,10 @@ class WebServer:
         self._monitor = monitor
         self._guard = guard
         self._exporter = Exporter(monitor)
-        self._views = Views(monitor)
+        self._views = Views(monitor, lambda: guard.token_path)
         self._assets = load_assets()
         # A queue for each, so that a slow one delays no other.
-        self._routes = {
-            name: Route("application/json") for name in ("status", "summary", "map", "worker", "stacks")
-        }
+        self._routes = {name: Route("application/json") for name in ("status", *_PAGE_ROUTES)}
         self._routes["metrics"] = Route(CONTENT_TYPE)
         self._errors = Repeats()
         self._on_loopback = False
@@ -66,10 +66,7 @@ class WebServer:
         app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/api/v1/status", self._status)
-        app.router.add_get("/ui/summary", self._summary)
-        app.router.add_get("/ui/map", self._map)
-        app.router.add_get("/ui/worker", self._worker)
-        app.router.add_get("/ui/stacks", self._stacks)
+        app.router.add_get("/ui/{name}", self._for_the_page)
         for path, handler in self.posts.items():
             app.router.add_post(path, handler)
         for path in self._assets:
@@ -144,27 +141,46 @@ class WebServer:
         kind, content = self._assets[request.path]
         return web.Response(body=content, headers={"Content-Type": kind})
 
-    async def _summary(self, request: web.Request) -> web.StreamResponse:
-        return await self._routes["summary"].answer(request, self._views.summary)
-
-    async def _map(self, request: web.Request) -> web.StreamResponse:
-        return await self._routes["map"].answer(request, self._views.map)
-
-    async def _worker(self, request: web.Request) -> web.StreamResponse:
-        which = _which(request)
-        return await self._routes["worker"].answer(request, lambda: self._views.worker(*which), which)
-
-    async def _stacks(self, request: web.Request) -> web.StreamResponse:
-        self._demand_token(request)
-        which = _which(request)
-        return await self._routes["stacks"].answer(request, lambda: self._views.stacks(*which), which)
+    async def _for_the_page(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["name"]
+        if name not in _PAGE_ROUTES:
+            raise web.HTTPNotFound
+        view, read_arguments = _PAGE_ROUTES[name]
+        if name.endswith("stacks"):
+            self._demand_token(request)
+        arguments = read_arguments(request)
+        return await self._routes[name].answer(request, lambda: view(self._views, *arguments), arguments)
 
 
-def _which(request: web.Request) -> tuple[str, str]:
+def _worker(request: web.Request) -> tuple[str, str]:
     group, worker = request.query.get("group"), request.query.get("worker")
     if not group or not worker:
         raise UsageError("name a worker, with ?group=GROUP&worker=NAME")
     return group, worker
+
+
+def _workers(request: web.Request) -> tuple[str, tuple[str, ...]]:
+    return _worker(request)[0], tuple(request.query.getall("worker")[:_MOST_STACKS])
+
+
+def _given(name: str) -> Callable[[web.Request], tuple[str]]:
+    return lambda request: (request.query.get(name, ""),)
+
+
+# Each route beneath /ui/: its view, and what reads the view's arguments from the request.
+_PAGE_ROUTES: dict[
+    str, tuple[Callable[..., Awaitable[list[bytes]]], Callable[[web.Request], tuple[object, ...]]]
+] = {
+    "summary": (Views.summary, lambda _: ()),
+    "map": (Views.map, lambda _: ()),
+    "history": (Views.history, lambda _: ()),
+    "worker": (Views.worker, _worker),
+    "waits": (Views.waits, _given("group")),
+    "incident": (Views.incident, _given("id")),
+    "stacks": (Views.stacks, _worker),
+    "folded-stacks": (Views.folded_stacks, _workers),
+    "saved-stacks": (Views.saved_stacks, _given("id")),
+}
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

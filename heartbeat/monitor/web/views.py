@@ -3,24 +3,29 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
+from heapq import nsmallest
 from typing import Any
 
 from msgspec.json import encode
 
 from heartbeat import __version__
-from heartbeat.core.model.states import FAILING, TABLE
+from heartbeat.core.diagnosis.folding import fold_stacks
+from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.stacks import Stacks
+from heartbeat.core.model.states import FAILING, TABLE, State
 from heartbeat.core.model.view import Event, Group, Kind, Worker, as_json
+from heartbeat.core.text import fold
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.snapshot import Snapshot
+from heartbeat.monitor.web.wait_chain import Waiter, wait_chain
 from heartbeat.system.loop import paced
 
 _GROUPS = 200
 _NAMES = 12
 _LIVE_WORKERS = 256  # Up to here the map also shows counters, and so is made anew for each request.
 _MAP_SECONDS = 30.0
-_EARLIER = 12
+_ACTIONS = 12
 _LOOK_BACK = 500
 _TIMELINE = 200
 _PART = 512
@@ -32,21 +37,21 @@ _STATES = {
 
 
 class Views:
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Monitor, token_path: Callable[[], str]) -> None:
+        self._monitor, self._token_path = monitor, token_path
         self._life = secrets.token_hex(4)
-        self._earlier: deque[Event] = deque(maxlen=_EARLIER)
+        self._actions: deque[Event] = deque(maxlen=_ACTIONS)
         self._map: tuple[str, list[bytes]] = "", []
 
     async def start(self) -> None:
         self._monitor.events.listen(self._note)
         stored = await self._monitor.events.recent("", None, _LOOK_BACK)
-        known = {event.sequence: event for event in (*stored, *self._earlier)}
-        self._earlier.clear()
+        known = {event.sequence: event for event in (*stored, *self._actions)}
+        self._actions.clear()
         self._note([known[sequence] for sequence in sorted(known)])
 
     def _note(self, events: Sequence[Event]) -> None:
-        self._earlier.extend(event for event in events if event.kind in (Kind.GROUP, Kind.FLEET, Kind.ACTION))
+        self._actions.extend(event for event in events if event.kind is Kind.ACTION)
 
     async def summary(self) -> list[bytes]:
         """Asked for each second, so it takes no work for each worker."""
@@ -61,8 +66,10 @@ class Views:
             "fleet_event": snapshot.fleet_event,
             "history_problem": self._monitor.history.problem,
             "failing_groups": sum(group.failing or group.confirmed for group in snapshot.groups),
-            "groups": [_group(group) for group in islice(snapshot.groups, _GROUPS)],
-            "earlier": [as_json(event) for event in self._earlier],
+            "groups": [_group(group) for group in nsmallest(_GROUPS, snapshot.groups, key=_most_pressing)],
+            "history": f"{self._life}-{self._monitor.incidents.revision}",
+            "token_path": self._token_path(),
+            "actions": [as_json(event) for event in self._actions],
         }
         return [encode(summary)]
 
@@ -102,6 +109,77 @@ class Views:
             found = [stacks for stacks in captured if stacks.threads] or found
         return [encode(found)]
 
+    async def waits(self, group: str) -> list[bytes]:
+        members = self._monitor.snapshot().members(group)
+        return [encode(wait_chain([Waiter.of_member(member) async for member in paced(members)]))]
+
+    async def folded_stacks(self, group: str, names: Sequence[str]) -> list[bytes]:
+        snapshot = self._monitor.snapshot()
+        failing = [name for name in names if snapshot.worker(group, name).failing]
+        return [encode(_folded(await self._monitor.stacks(group, names, captured=True), failing))]
+
+    async def history(self) -> list[bytes]:
+        return [encode([_headline(incident) for incident in await self._monitor.incidents.list()])]
+
+    async def incident(self, id: str) -> list[bytes]:
+        """Without its stacks, which need the token."""
+        incident = await self._monitor.incidents.get(id)
+        evidence = {
+            "workers": [as_json(worker) for worker in incident.workers if worker.name in incident.culprits],
+            "waits": wait_chain(map(Waiter.of_worker, incident.workers)),
+            "events": [as_json(event) for event in incident.events],
+            "locations": {one.worker: one.location for one in incident.stacks},
+            "has_stacks": bool(incident.stacks),
+        }
+        return [encode(_headline(incident) | evidence)]
+
+    async def saved_stacks(self, id: str) -> list[bytes]:
+        incident = await self._monitor.incidents.get(id)
+        return [encode(_folded(incident.stacks, incident.culprits))]
+
+
+def _most_pressing(group: Group) -> tuple[bool, bool, float]:
+    """A job that hangs still holds its machines, while a crash is over. Of each kind the newest comes first."""
+    return (
+        not (group.failing or group.confirmed or group.culprits),
+        group.state is State.CRASHED,
+        -group.since,
+    )
+
+
+def _headline(incident: Incident) -> dict[str, Any]:
+    return {
+        "id": incident.id,
+        "group": incident.group,
+        "state": incident.state,
+        "flag": incident.flag,
+        "summary": incident.summary,
+        "began": incident.began or incident.time,
+        "time": incident.time,
+        "ended": incident.ended,
+        "culprits": incident.culprits[:_NAMES],
+        "more_culprits": max(0, len(incident.culprits) - _NAMES),
+    }
+
+
+def _folded(stacks: Sequence[Stacks], culprits: Collection[str]) -> dict[str, Any]:
+    """Equal stacks once, the culprits' first. Only a culprit's own line is marked."""
+    lines = {one.worker: one.location for one in stacks if one.worker in culprits}
+    folds = sorted(fold_stacks(stacks), key=lambda one: lines.keys().isdisjoint(one.workers))
+    return {
+        "time": min((one.time for one in stacks), default=0),
+        "errors": [f"{one.worker}: {one.error}" for one in stacks if one.error],
+        "folds": [
+            {
+                "workers": fold(one.workers),
+                "threads": one.thread_names[:_NAMES],
+                "frames": one.frames,
+                "location": next((lines[name] for name in one.workers if name in lines), ""),
+            }
+            for one in folds
+        ],
+    }
+
 
 def _group(group: Group) -> dict[str, Any]:
     return {
@@ -109,6 +187,8 @@ def _group(group: Group) -> dict[str, Any]:
         "state": group.state,
         "summary": group.summary,
         "since": group.since,
+        "confirmed": group.confirmed,
+        "waiting": group.counts.get(State.WAITING, 0),
         "culprits": group.culprits[:_NAMES],
         "more_culprits": max(0, len(group.culprits) - _NAMES),
     }

@@ -2,6 +2,8 @@
 
 import { h } from "./dom.js";
 
+const LONGEST_TOKEN = 4096;
+
 export class Refusal extends Error {
   constructor(status, text) {
     super(text.trim().slice(0, 300) || `HTTP ${status}`);
@@ -19,7 +21,15 @@ export function stored(area, name, value) {
   }
 }
 
-let token = stored("sessionStorage", "heartbeat-token");
+let token = stored("sessionStorage", "heartbeat-token").slice(0, LONGEST_TOKEN);
+let tokenPath = "";
+
+export const noteTokenPath = (path) => (tokenPath = path);
+
+export const tokenHint = () => [
+  "Stacks show code, so they need the daemon's token: the content of ",
+  ...(tokenPath ? [h("code", {}, tokenPath), " on its host."] : ["its --token-file."]),
+];
 
 export const hasToken = () => token !== "";
 
@@ -28,7 +38,10 @@ export async function ask(route, query = {}, patience = 10) {
     headers: token ? { Authorization: `Bearer ${token}` } : {},
     signal: AbortSignal.timeout(patience * 1000),
   });
-  if (!response.ok) throw new Refusal(response.status, await response.text());
+  // The daemon's errors are plain text. Anything else is a proxy's page.
+  const type = response.headers.get("Content-Type") ?? "";
+  if (!response.ok) throw new Refusal(response.status, type.startsWith("text/plain") ? await response.text() : "");
+  if (!type.startsWith("application/json")) throw new Refusal(response.status, "a page that is not the daemon's");
   return response.json();
 }
 
@@ -39,8 +52,8 @@ export function tokenForm(action, then) {
     placeholder: "Token",
     autocomplete: "off",
     required: "",
-    pattern: "\\s*[!-~]+\\s*",
-    title: "The content of the token file",
+    pattern: `\\s*[!-~]{1,${LONGEST_TOKEN}}\\s*`,
+    title: "The content of the token file: one word of up to 4,096 characters",
   });
   const submit = (event) => {
     event.preventDefault();

@@ -1,14 +1,16 @@
 // Keeps the page in step with the daemon, and says so when it cannot.
 
-import { ask, hasToken, Refusal, stored, tokenForm } from "./api.js";
+import { ask, hasToken, noteTokenPath, Refusal, stored, tokenForm } from "./api.js";
+import { drawCards } from "./cards.js";
 import { $, fill, h } from "./dom.js";
 import { drawFilters, select } from "./filters.js";
 import { arrange } from "./fleet.js";
-import { drawIncidents } from "./incidents.js";
+import { drawHistory, openIncident } from "./history.js";
 import { drawMap } from "./map.js";
+import { showPanel } from "./panel.js";
 import { go, place } from "./place.js";
 import { clock, spell } from "./words.js";
-import { drawWorker, refreshWorker } from "./worker.js";
+import { offerGroups, openWorker, refreshWorker } from "./worker.js";
 
 const PATIENCE = 4;
 
@@ -20,11 +22,22 @@ let mapDue = 0;
 
 function draw() {
   if (!summary) return;
-  headline = drawIncidents(summary, fleet);
+  headline = drawCards(summary, fleet, draw);
+  drawHistory(summary);
   if (!fleet) return;
+  findGroup();
   const shown = select(fleet, place());
   drawFilters(summary, fleet, shown);
   drawMap(summary, fleet, shown);
+}
+
+// A link may name a worker without its group.
+function findGroup() {
+  const { group, worker } = place();
+  if (group || !worker) return;
+  const groups = [...fleet.groups.values()].filter((one) => one.workers.has(worker)).map((one) => one.name);
+  if (groups.length === 1) go({ group: groups[0] }, { replace: true });
+  else offerGroups(groups.slice(0, 50));
 }
 
 // Apart from the summary, so that a large map on a slow link holds back no incident.
@@ -46,15 +59,18 @@ async function refreshMap() {
 
 function connected() {
   heardAt = Date.now();
+  const unlocked = !$("locked").hidden;
   document.body.classList.remove("lost");
   $("lost").hidden = $("locked").hidden = true;
   $("columns").hidden = false;
+  noteTokenPath(summary.token_path);
   fill($("live"), "live");
   fill($("version"), `Heartbeat ${summary.version}`);
   draw();
   document.title = `${headline} · Heartbeat`;
   refreshMap();
   refreshWorker();
+  if (unlocked) (document.querySelector(".panel:not([hidden])") ?? $("headline")).focus();
 }
 
 function lost(error) {
@@ -107,18 +123,29 @@ $("theme").addEventListener("click", () => {
   setTheme(stored("localStorage", "heartbeat-theme", next));
 });
 
+let opened = "";
+
 function moved() {
-  if ($("search").value !== place().q) $("search").value = place().q;
-  drawWorker();
+  const { q, group, worker, incident } = place();
+  if ($("search").value !== q) $("search").value = q;
+  const wanted = JSON.stringify([group, worker, incident]);
+  if (wanted !== opened) {
+    opened = wanted;
+    openIncident(incident);
+    openWorker(group, incident ? "" : worker);
+    showPanel(incident ? "incident" : worker && "worker");
+  }
   draw();
 }
 
 $("search").addEventListener("input", () => go({ q: $("search").value }, { replace: true }));
-$("close").addEventListener("click", () => go({ group: "", worker: "" }));
+const close = () => go({ group: "", worker: "", incident: "" });
+for (const button of document.querySelectorAll(".close")) button.addEventListener("click", close);
+new ResizeObserver(() => document.documentElement.style.setProperty("--top", `${$("top").offsetHeight}px`)).observe($("top"));
 addEventListener("hashchange", moved);
 addEventListener("keydown", (event) => {
   if (event.target instanceof HTMLInputElement) return;
-  if (event.key === "Escape" && place().worker) $("close").click();
+  if (event.key === "Escape" && (place().worker || place().incident)) close();
   if (event.key === "/") {
     event.preventDefault();
     $("search").focus();

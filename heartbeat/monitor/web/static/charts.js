@@ -55,8 +55,16 @@ export function rateChart(worker, rates, now) {
   );
 }
 
-export function phaseChart(worker) {
-  const phases = Object.entries(worker.phase_seconds).sort(([, a], [, b]) => b - a);
+// The daemon counts a phase when it ends, so the time of one that is stuck is added here.
+function withOpenPhase({ phase_seconds: ended, phase, state, last_progress: since }, now) {
+  const times = new Map(Object.entries(ended));
+  const standing = ["stalled", "frozen", "waiting"].includes(state);
+  if (standing && since && (phase || times.size)) times.set(phase, (times.get(phase) ?? 0) + Math.max(0, now - seconds(since)));
+  return [...times];
+}
+
+export function phaseChart(worker, now) {
+  const phases = withOpenPhase(worker, now).sort(([, a], [, b]) => b - a);
   const total = phases.reduce((sum, [, time]) => sum + time, 0);
   if (!(total > 0)) return nothing("This worker has marked no phases.");
   const rest = phases.slice(PHASES).reduce((sum, [, time]) => sum + time, 0);

@@ -25,11 +25,25 @@ export function fill(parent, ...children) {
   morph(parent, [...build(document.createDocumentFragment(), {}, children).childNodes]);
 }
 
+// Stands among the children of `fill` for an element that keeps its own state and listeners.
+export const slot = (element) => Object.assign(document.createElement("slot"), { element });
+
+function place(old, { element }) {
+  if (old.firstChild !== element) old.replaceChildren(element);
+}
+
+function adopt(node) {
+  for (const one of node.querySelectorAll?.("slot") ?? []) place(one, one);
+  if (node.element) place(node, node);
+  return node;
+}
+
 function morph(parent, wanted) {
   wanted.forEach((node, index) => {
     const old = parent.childNodes[index];
-    if (!old) return parent.append(node);
-    if (old.nodeName !== node.nodeName) return old.replaceWith(node);
+    if (!old) return parent.append(adopt(node));
+    if (old.nodeName !== node.nodeName) return old.replaceWith(adopt(node));
+    if (node.element) return place(old, node);
     if (old.isEqualNode(node)) return;
     if (node.nodeType === Node.TEXT_NODE) return void (old.data = node.data);
     for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
@@ -45,5 +59,8 @@ function morph(parent, wanted) {
 export const mark = (state) => h("i", { class: `mark ${state}` });
 
 export const badge = (state) => h("span", { class: "badge" }, mark(state), state);
+
+export const facts = (rows) =>
+  rows.filter(([, value]) => value).map(([name, value, look]) => h("div", { class: look }, h("dt", {}, name), h("dd", {}, value)));
 
 export const flagBadge = (flag) => h("span", { class: "badge" }, mark("flag"), flag);

@@ -1,8 +1,12 @@
 // Search and filters. The filter buttons are also the legend of the map.
 
 import { $, fill, h, mark } from "./dom.js";
+import { tally } from "./fleet.js";
 import { link, listed, place } from "./place.js";
+import { search } from "./search.js";
 import { count, integer } from "./words.js";
+
+const LONGEST_SEARCH = 400;
 
 let last = null;
 
@@ -10,20 +14,23 @@ let last = null;
 export function select(fleet, { q, state, flag }) {
   const key = JSON.stringify([q, state, flag]);
   if (last?.fleet === fleet && last.key === key) return last;
-  const [words, states, flags] = [q.toLowerCase().split(/\s+/).filter(Boolean), listed(state), listed(flag)];
+  const [found, states, flags] = [search(q.slice(0, LONGEST_SEARCH), fleet.workers), listed(state), listed(flag)];
   const allows = (worker) =>
+    found.has(worker) &&
     (!states.length || states.includes(worker.state)) &&
-    (!flags.length || worker.flags.some((name) => flags.includes(name))) &&
-    words.every((word) => worker.text.includes(word));
+    (!flags.length || worker.flags.some((name) => flags.includes(name)));
 
-  last = { fleet, key, filtered: words.length + states.length + flags.length > 0, size: 0, groups: [] };
+  last = { fleet, key, filtered: !!q.trim() || states.length + flags.length > 0, size: 0, groups: [] };
+  // The buttons count what the search found, and so tell what a click on one would show.
+  last.states = tally([...found].map((worker) => worker.state));
+  last.flags = tally([...found].flatMap((worker) => worker.flags));
   for (const group of fleet.groups.values()) {
     const hosts = group.hosts
       .map((host) => ({ name: host.name, workers: host.workers.filter(allows) }))
       .filter((host) => host.workers.length);
-    const size = hosts.reduce((sum, host) => sum + host.workers.length, 0);
-    if (size) last.groups.push({ group, hosts, size });
-    last.size += size;
+    const listedStates = hosts.flatMap((host) => host.workers.map((worker) => worker.state));
+    if (hosts.length) last.groups.push({ group, hosts, size: listedStates.length, states: tally(listedStates) });
+    last.size += listedStates.length;
   }
   return last;
 }
@@ -48,7 +55,7 @@ function chips(kind, counts, states) {
 
 export function drawFilters({ states }, fleet, shown) {
   $("controls").hidden = !fleet.size && !shown.filtered;
-  fill($("filters"), chips("state", fleet.states, states), chips("flag", fleet.flags, {}));
+  fill($("filters"), chips("state", shown.states, states), chips("flag", shown.flags, {}));
   $("matches").hidden = !shown.filtered;
   fill(
     $("matches"),
@@ -56,3 +63,6 @@ export function drawFilters({ states }, fleet, shown) {
     h("a", { href: link({ q: "", state: "", flag: "" }) }, "Show all"),
   );
 }
+
+// "Show all" goes away with its line, and would take the focus with it.
+$("matches").addEventListener("click", ({ target }) => target.href && $("search").focus({ preventScroll: true }));

@@ -4,8 +4,10 @@ import { natural } from "./words.js";
 
 const byKey = (a, b) => (a.key < b.key ? -1 : a.key > b.key ? 1 : 0);
 
-function add(counts, name) {
-  counts.set(name, (counts.get(name) ?? 0) + 1);
+export function tally(names) {
+  const counts = new Map();
+  for (const name of names) counts.set(name, (counts.get(name) ?? 0) + 1);
+  return counts;
 }
 
 function entry(map, name, make) {
@@ -14,13 +16,12 @@ function entry(map, name, make) {
 }
 
 export function arrange(answer, states) {
-  const fleet = { version: answer.version, size: answer.workers.length, states: new Map(), flags: new Map() };
+  const fleet = { version: answer.version, size: answer.workers.length, workers: [] };
   const groups = new Map();
   for (const [groupName, name, host, agent, state, flags, step, rate] of answer.workers) {
     const group = entry(groups, groupName, () => ({
       hosts: new Map(),
       workers: new Map(),
-      states: new Map(),
       flagged: [],
       urgency: 0,
     }));
@@ -31,14 +32,14 @@ export function arrange(answer, states) {
     group.workers.set(name, worker);
     group.urgency = Math.max(group.urgency, failing ? 100 + urgency : flags.length ? 50 : state === "finished" ? 0 : 1);
     if (flags.length) group.flagged.push(worker);
-    for (const counts of [fleet.states, group.states]) add(counts, state);
-    for (const flag of flags) add(fleet.flags, flag);
+    fleet.workers.push(worker);
   }
   for (const group of groups.values()) {
     group.hosts = [...group.hosts.values()].sort(byKey);
     group.flagged.sort(byKey);
     for (const host of group.hosts) host.workers.sort(byKey);
   }
+  fleet.states = tally(fleet.workers.map((worker) => worker.state));
   fleet.groups = new Map(
     [...groups.values()].sort((a, b) => b.urgency - a.urgency || byKey(a, b)).map((group) => [group.name, group]),
   );

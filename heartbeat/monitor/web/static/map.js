@@ -27,7 +27,7 @@ function tile(worker, here) {
     "a",
     {
       class: `tile${worker.failing ? " failing" : ""}${worker.flags.length ? " flagged" : ""}`,
-      href: link({ group: worker.group, worker: worker.name }, here),
+      href: link({ group: worker.group, worker: worker.name, incident: "" }, here),
       "aria-current": worker.group === here.group && worker.name === here.worker,
       "data-state": worker.state,
     },
@@ -74,6 +74,16 @@ function drawCells(body, hosts, here) {
     }
     block = block.nextSibling;
   }
+  // One stop of the Tab key for the whole group; the arrow keys do the rest.
+  if (!body.querySelector("[tabindex='0']") && body.firstChild) makeFocusable(body.querySelector(".failing") ?? body.querySelector(".cell"));
+}
+
+function makeFocusable(cell) {
+  const { name, host, state } = cell.worker;
+  cell.tabIndex = 0;
+  cell.role = "link";
+  cell.ariaLabel = `${name}${host && ` on ${host}`}, ${state}. Arrow keys move to other workers`;
+  return cell;
 }
 
 function sectionFor(name) {
@@ -85,7 +95,7 @@ function drawBodies(shown, groups, here) {
   let [tiles, cells] = [TILES, CELLS];
   for (const { group, hosts, size } of groups) {
     const [, body, footer] = sectionFor(group.name).children;
-    const kind = size <= Math.min(TILES_IN_GROUP, tiles) ? "tiles" : shown.size <= ROOMY || size <= ROOMY / 8 ? "cells" : "cells dense";
+    const kind = size <= Math.min(shown.filtered ? TILES : TILES_IN_GROUP, tiles) ? "tiles" : shown.size <= ROOMY || size <= ROOMY / 8 ? "cells" : "cells dense";
     if (body.className !== kind) body.replaceChildren();
     body.className = kind;
     let left = 0;
@@ -104,11 +114,11 @@ function drawBodies(shown, groups, here) {
   }
 }
 
-function drawHeader(group, verdict, states) {
-  const counts = [...group.states]
+function drawHeader({ group, hosts: listed, states: tally }, verdict, states) {
+  const counts = [...tally]
     .sort(([a], [b]) => states[b].urgency - states[a].urgency)
     .map(([state, workers]) => `${integer(workers)} ${state}`);
-  const hosts = group.hosts.length > 1 ? ` · ${count(group.hosts.length, "host")}` : "";
+  const hosts = listed.length > 1 ? ` · ${count(listed.length, "host")}` : "";
   fill(
     sectionFor(group.name).firstChild,
     h("h2", {}, group.name),
@@ -144,15 +154,46 @@ export function drawMap(summary, fleet, shown) {
     });
   }
   const verdicts = new Map(summary.groups.map((group) => [group.name, group]));
-  for (const { group } of groups) drawHeader(group, verdicts.get(group.name), summary.states);
+  for (const one of groups) drawHeader(one, verdicts.get(one.group.name), summary.states);
   fill(note, emptyNote(summary, shown));
 }
 
-$("map").addEventListener("click", ({ target: { worker } }) => {
-  if (worker) go({ group: worker.group, worker: worker.name });
+const openWorker = ({ group, name }) => go({ group, worker: name, incident: "" });
+
+// A finger cannot pick one small square. It picks a host, whose workers then get tiles.
+$("map").addEventListener("click", ({ target, pointerType }) => {
+  const worker = target.worker ?? (pointerType === "touch" && target.closest(".cells .host")?.querySelector(".cell").worker);
+  if (!worker) return;
+  const host = `host:${worker.host}`;
+  if (pointerType === "touch" && /^\S+$/.test(worker.host) && place().q !== host) go({ q: host });
+  else openWorker(worker);
 });
 
-$("map").addEventListener("pointerover", ({ target, pointerType }) => {
+function neighbour(cell, key) {
+  const host = cell.closest(".host");
+  const first = (block) => block?.lastChild.firstChild;
+  return {
+    ArrowRight: cell.nextSibling ?? first(host.nextSibling),
+    ArrowLeft: cell.previousSibling ?? host.previousSibling?.lastChild.lastChild,
+    ArrowDown: first(host.nextSibling),
+    ArrowUp: first(host.previousSibling),
+    Home: first(host.parentNode.firstChild),
+    End: host.parentNode.lastChild.lastChild.lastChild,
+  }[key];
+}
+
+$("map").addEventListener("keydown", (event) => {
+  const cell = event.target;
+  if (!cell.worker) return;
+  if (event.key === "Enter") return openWorker(cell.worker);
+  const next = neighbour(cell, event.key);
+  if (!next) return;
+  event.preventDefault();
+  makeFocusable(next).focus();
+  if (next !== cell) for (const name of ["tabindex", "role", "aria-label"]) cell.removeAttribute(name);
+});
+
+function showTip({ target, pointerType }) {
   const [tip, { worker }] = [$("tip"), target];
   tip.hidden = !worker || pointerType === "touch";
   if (tip.hidden) return;
@@ -160,6 +201,7 @@ $("map").addEventListener("pointerover", ({ target, pointerType }) => {
   const cell = target.getBoundingClientRect();
   tip.style.left = `${Math.max(4, Math.min(cell.left, innerWidth - tip.offsetWidth - 20))}px`;
   tip.style.top = `${cell.top - tip.offsetHeight - 8}px`;
-});
+}
 
-$("map").addEventListener("pointerleave", () => ($("tip").hidden = true));
+for (const name of ["pointerover", "focusin"]) $("map").addEventListener(name, showTip);
+for (const name of ["pointerleave", "focusout"]) $("map").addEventListener(name, () => ($("tip").hidden = true));

@@ -1,49 +1,77 @@
-// A worker's stacks. They reveal code, so they need the token, and are taken only when asked for.
+// Stacks. They reveal code, so they need the token, and are fetched only when asked for.
 
-import { ask, hasToken, tokenForm } from "./api.js";
-import { $, h } from "./dom.js";
+import { ask, hasToken, tokenForm, tokenHint } from "./api.js";
+import { h } from "./dom.js";
 import { clock } from "./words.js";
 
-function frame({ function: name, file, line }, location) {
-  const place = `${file}:${line}`;
-  const own = location && (place === location || place.endsWith(`/${location}`));
-  return h("li", { class: own ? "own" : null }, h("b", {}, name), ` ${place}`);
+// The user's own line is marked, and in red only if the worker is stuck there.
+function frames(calls, location, stuck) {
+  const [own] = location.split(" in rank ");
+  const frame = ({ function: name, file, line }) => {
+    const place = `${file}:${line}`;
+    const marked = own && (place === own || place.endsWith(`/${own}`));
+    return h("li", { class: marked ? `own${stuck ? " stuck" : ""}` : null }, h("b", {}, name), ` ${place}`);
+  };
+  return h("ol", { class: "frames" }, calls.map(frame));
 }
 
-function thread({ pid, id, name, holds_gil: gil, frames }, stacks) {
+function thread({ pid, id, name, holds_gil: gil, frames: calls }, stacks, stuck) {
   const { rank, status } = stacks.processes.find((process) => process.pid === pid) ?? {};
   const about = [rank != null && `rank ${rank}`, `process ${pid}`, status, gil && "holds the GIL"].filter(Boolean).join(", ");
   return [
     h("h4", {}, name || `Thread ${id}`, h("span", { class: "quiet" }, ` ${about}`)),
-    h("ol", { class: "frames" }, frames.map((one) => frame(one, stacks.location.split(" in rank ")[0]))),
+    frames(calls, stacks.location, stuck),
   ];
 }
 
-function report(stacks) {
-  return h(
-    "div",
-    {},
-    stacks.error && h("p", {}, stacks.error),
-    stacks.threads.length > 0 && h("p", { class: "quiet" }, `At ${clock(stacks.time)}, innermost call first.`),
-    stacks.threads.flatMap((one) => thread(one, stacks)),
+const takenAt = (time) => h("p", { class: "quiet" }, `At ${clock(time)}, innermost call first.`);
+
+export function workerStacks(answer, stuck) {
+  return answer.map((stacks) =>
+    h(
+      "div",
+      {},
+      stacks.error && h("p", {}, stacks.error),
+      stacks.threads.length > 0 && takenAt(stacks.time),
+      stacks.threads.flatMap((one) => thread(one, stacks, stuck)),
+    ),
   );
 }
 
-export function offerStacks(group, worker) {
-  // A box of its own, so that a late answer about another worker lands outside the page.
-  const box = h("div");
-  const button = (label) => h("button", { type: "button", click: take }, label);
-  const form = (why) => box.replaceChildren(h("p", { class: "quiet", role: "status" }, why), tokenForm("Show stacks", take));
+export function foldedStacks({ time, errors, folds }) {
+  const fold = ({ workers, threads, frames: calls, location }) => [
+    h("h4", {}, workers, h("span", { class: "quiet" }, ` ${threads.join(", ")}`)),
+    frames(calls, location, true),
+  ];
+  return [h("div", {}, errors.map((error) => h("p", {}, error)), folds.length > 0 && takenAt(time), folds.flatMap(fold))];
+}
 
-  async function take() {
-    box.replaceChildren(h("p", { class: "quiet" }, "Taking stacks…"));
-    const answer = await ask("stacks", { group, worker }, 60).catch((error) => error);
-    if (answer.status === 401) form("That token was refused.");
-    else if (answer instanceof Error) box.replaceChildren(h("p", {}, `No stacks: ${answer.message}`), button("Try again"));
-    else box.replaceChildren(...answer.map(report), button("Take again"));
+// Each has an element of its own, so that a late answer about something else lands outside the page.
+export function stacksBox() {
+  const element = h("div", { class: "stacks", tabindex: "-1" });
+
+  function show(...children) {
+    const focused = element.contains(document.activeElement);
+    element.replaceChildren(...children);
+    if (focused) (element.querySelector("input") ?? element).focus({ preventScroll: true });
   }
 
-  if (hasToken()) box.append(button("Show stacks"));
-  else form(["Stacks show code, so they need the daemon's token: its --token-file, or else the file in ", h("code", {}, "$XDG_RUNTIME_DIR/heartbeat/tokens"), " on its host."]);
-  $("stacks").replaceChildren(box);
+  function offer(label, route, query, draw, again = null) {
+    const button = (words) => h("button", { type: "button", click: take }, words);
+    const form = (why) => show(h("p", { class: "quiet", role: "status" }, why), tokenForm(label, take));
+
+    async function take() {
+      if (!hasToken()) return form(tokenHint());
+      show(h("p", { class: "quiet" }, "Getting stacks…"));
+      const answer = await ask(route, query(), 60).catch((error) => error);
+      if (answer.status === 401) form("That token was refused.");
+      else if (answer instanceof Error) show(h("p", {}, `No stacks: ${answer.message}`), button("Try again"));
+      else show(...draw(answer), ...(again ? [button(again)] : []));
+    }
+
+    show(button(label));
+    return element;
+  }
+
+  return { element, offer };
 }

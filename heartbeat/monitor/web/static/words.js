@@ -28,7 +28,7 @@ export function clock(time) {
   const date = new Date(time * 1000);
   const today = date.toDateString() === new Date().toDateString();
   const day = today ? "" : `${date.toLocaleDateString("en", { month: "short", day: "numeric" })} `;
-  return day + date.toLocaleTimeString("en-GB");
+  return day + date.toLocaleTimeString("en-GB", { timeZoneName: "short" });
 }
 
 // A sort key that puts rank-2 before rank-10.

@@ -2,56 +2,55 @@
 
 import { ask } from "./api.js";
 import { phaseChart, rateChart, timeline } from "./charts.js";
-import { $, badge, fill, flagBadge, h } from "./dom.js";
-import { link, place } from "./place.js";
-import { offerStacks } from "./stacks.js";
+import { $, badge, facts, fill, flagBadge, h } from "./dom.js";
+import { eventRow } from "./panel.js";
+import { link } from "./place.js";
+import { stacksBox, workerStacks } from "./stacks.js";
 import { clock, integer, number, seconds, spell } from "./words.js";
 
 const CHANGES = 30;
+const NOT_LISTED = "This worker is not listed, or no longer.";
 
 let open = null;
 
-export function drawWorker() {
-  const { group, worker } = place();
-  if (open?.group === group && open.worker === worker) return;
-  const opener = open?.opener ?? { element: document.activeElement, top: scrollY };
-  const covered = !$("fleet").offsetParent; // On a narrow screen the panel takes the place of the map.
-  open = worker ? { group, worker, opener } : null;
-  $("worker").hidden = !open;
-  document.body.classList.toggle("with-worker", !!open);
-  if (!open) {
-    if (covered) scrollTo(0, opener.top);
-    return opener.element?.focus({ preventScroll: true });
-  }
-  if (!$("fleet").offsetParent) scrollTo(0, 0);
-  fill($("worker-name"), worker, h("small", { class: "quiet" }, ` in ${group}`));
+export function openWorker(group, worker) {
+  open = worker ? { group, worker } : null;
+  if (!open) return;
+  const asked = open;
+  fill($("worker-name"), worker, group && h("small", { class: "quiet" }, ` in ${group}`));
   fill($("verdict"), h("p", { class: "quiet" }, "Loading…"));
   $("details").hidden = true;
-  offerStacks(group, worker);
-  $("worker").focus({ preventScroll: true });
+  const draw = (answer) => workerStacks(answer, asked.stuck);
+  $("stacks").replaceChildren(stacksBox().offer("Show stacks", "stacks", () => ({ group, worker }), draw, "Take again"));
   refreshWorker();
+}
+
+// For a link that gives no group, when no group or several have such a worker.
+export function offerGroups(groups) {
+  const choice = (group) => h("a", { class: "chip", href: link({ group }) }, group, " ›");
+  fill($("verdict"), groups.length ? h("p", { class: "culprits" }, "Several groups have it:", groups.map(choice)) : h("p", {}, NOT_LISTED));
 }
 
 export async function refreshWorker() {
   const asked = open;
-  if (!asked || asked.busy) return;
+  if (!asked?.group || asked.busy) return;
   asked.busy = true;
   const answer = await ask("worker", { group: asked.group, worker: asked.worker }).catch((error) => error);
   asked.busy = false;
   if (asked !== open) return;
   if (!(answer instanceof Error)) return show(answer);
   $("details").hidden = true;
-  fill($("verdict"), h("p", {}, answer.status === 404 ? "This worker is not listed, or no longer." : `No answer: ${answer.message}`));
+  fill($("verdict"), h("p", {}, answer.status === 404 ? NOT_LISTED : `No answer: ${answer.message}`));
 }
 
-function facts(worker, now) {
+function about(worker, now) {
   const ago = (time) => `${spell(now - seconds(time))} ago`;
   const milliseconds = (time) => `${number(1000 * time)} ms`;
   const stepped = worker.step != null;
   const saved = worker.checkpoint_step == null ? "" : `step ${integer(worker.checkpoint_step)}, `;
   return [
     ["Stuck at", worker.location && h("code", {}, worker.location)],
-    ...worker.causes.map((cause) => ["Cause", cause.sentence]),
+    ...worker.causes.map((cause) => ["Cause", cause.sentence, "wide"]),
     ["Step", stepped && `${integer(worker.step)} (${number(worker.steps_per_second)}/s)`],
     ["Phase", worker.phase],
     ["Last progress", worker.last_progress && ago(worker.last_progress)],
@@ -67,13 +66,7 @@ function facts(worker, now) {
     ["Restarts", integer(worker.restarts)],
     ...Object.entries(worker.attributes).map(([name, value]) => [name, h("code", {}, value)]),
     ...Object.entries(worker.numbers).map(([name, value]) => [name, number(value)]),
-  ].filter(([, value]) => value);
-}
-
-function change(event) {
-  const what = event.kind === "state" ? badge(event.state) : h("span", { class: "badge" }, event.kind);
-  const flags = event.kind === "flag" && (event.flags.join(", ") || "none");
-  return h("li", {}, h("time", {}, clock(seconds(event.time))), what, h("span", {}, flags || event.reason));
+  ];
 }
 
 function show({ time, worker, events, rates }) {
@@ -91,10 +84,11 @@ function show({ time, worker, events, rates }) {
     h("p", { class: "reason" }, worker.reason),
     peers.length > 0 && h("p", { class: "culprits" }, "Waiting for", peers),
   );
-  fill($("facts"), facts(worker, time).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  open.stuck = ["stalled", "frozen", "unhealthy", "crashed"].includes(worker.state);
+  fill($("facts"), facts(about(worker, time)));
   fill($("timeline"), timeline(worker, events, time));
-  fill($("changes"), events.slice(-CHANGES).reverse().map(change));
+  fill($("changes"), events.slice(-CHANGES).reverse().map((event) => eventRow(event)));
   fill($("rate"), rateChart(worker, rates, time));
-  fill($("phases"), phaseChart(worker));
+  fill($("phases"), phaseChart(worker, time));
   $("details").hidden = false;
 }

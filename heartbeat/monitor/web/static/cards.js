@@ -1,74 +1,70 @@
 // The top of the page: what is wrong, in one sentence for each job.
 
-import { $, badge, fill, flagBadge, h, mark } from "./dom.js";
+import { $, badge, fill, flagBadge, h, mark, slot } from "./dom.js";
+import { incidentLink, latestIncident } from "./history.js";
 import { link } from "./place.js";
-import { clock, count, integer, seconds, spell } from "./words.js";
+import { chain, forgetChainsExcept, liveChain } from "./waits.js";
+import { clock, count, integer, spell } from "./words.js";
 
 const CARDS = 8;
+const CHAINS = 3;
 const NAMES = 12;
 
 // A line must not break at the hyphen of a name.
 const unbroken = (text) => text.split(/(\S+-\S+)/).map((part, index) => (index % 2 ? h("span", {}, part) : part));
 
-function card(kind, about, sentence, group, names = [], more = 0) {
-  const links = names.map((worker) => h("a", { class: "chip", href: link({ group, worker }) }, worker, " ›"));
+function card(kind, about, sentence, group, names = [], more = 0, drawing = null) {
+  const links = names.map((worker) => h("a", { class: "chip", href: link({ group, worker, incident: "" }) }, worker, " ›"));
+  const incident = group != null && latestIncident(group);
   return h(
     "article",
     { class: `incident card ${kind}` },
-    h("p", { class: "about" }, about),
+    h("p", { class: "about" }, about, incident && h("a", { href: incidentLink(incident.id) }, "Incident ›")),
     h("p", { class: "sentence" }, unbroken(sentence)),
     links.length > 0 && h("p", { class: "culprits" }, links, more > 0 && `and ${integer(more)} more`),
+    drawing,
   );
 }
 
-function failure(group, now) {
+function failure(group, now, waits) {
   const since = group.since > 0 && `verdict at ${clock(group.since)}, ${spell(now - group.since)} ago`;
   const when = [since, group.confirmed ? "confirmed" : "not confirmed"].filter(Boolean).join("; ");
   const about = [badge(group.state), h("b", {}, group.name), h("span", { class: "quiet" }, when)];
-  return card("failure", about, group.summary, group.name, group.culprits, group.more_culprits);
+  const drawing = waits && waits.columns.length > 0 && [chain(group.name, waits.columns), slot(waits.stacks.element)];
+  return card("failure", about, group.summary, group.name, group.culprits, group.more_culprits, drawing);
 }
 
-function warning(group, summary) {
+// Where the daemon blames some of the flagged, as for a NaN that has spread to all, only those are linked.
+function warning(group, verdict) {
   const flags = [...new Set(group.flagged.flatMap((worker) => worker.flags))];
-  const names = group.flagged.slice(0, NAMES).map((worker) => worker.name);
-  const sentence = summary ?? `${count(group.flagged.length, "worker")} flagged`;
+  const blamed = verdict?.culprits.length > 0;
+  const names = blamed ? verdict.culprits : group.flagged.slice(0, NAMES).map((worker) => worker.name);
+  const sentence = verdict?.summary ?? `${count(group.flagged.length, "worker")} flagged`;
   const about = [flags.map(flagBadge), h("b", {}, group.name)];
-  return card("warning", about, sentence, group.name, names, group.flagged.length - names.length);
-}
-
-function drawEarlier(events) {
-  $("earlier").hidden = !events.length;
-  const line = (event) =>
-    h(
-      "li",
-      {},
-      h("time", {}, clock(seconds(event.time))),
-      event.state ? badge(event.state) : h("span", { class: "badge" }, event.kind),
-      h("span", {}, event.group && h("b", {}, `${event.group}: `), event.reason),
-    );
-  fill($("earlier").lastElementChild, events.map(line).reverse());
+  return card("warning", about, sentence, group.name, names, blamed ? verdict.more_culprits : group.flagged.length - names.length);
 }
 
 // Returns the headline.
-export function drawIncidents(summary, fleet) {
+export function drawCards(summary, fleet, redraw) {
   const failing = summary.groups.filter((group) => group.confirmed || summary.states[group.state].failing);
   const known = new Map(summary.groups.map((group) => [group.name, group]));
   const flagged = [...(fleet?.groups.values() ?? [])].filter(
     (group) => group.flagged.length && !failing.includes(known.get(group.name)),
   );
+  const hung = failing.slice(0, CARDS).filter((group) => group.waiting).slice(0, CHAINS);
+  forgetChainsExcept(hung.map((group) => group.name));
   const cards = [
-    ...failing.slice(0, CARDS).map((group) => failure(group, summary.time)),
-    ...flagged.slice(0, CARDS).map((group) => warning(group, known.get(group.name)?.summary)),
+    ...failing.slice(0, CARDS).map((group) => failure(group, summary.time, hung.includes(group) && liveChain(group, redraw))),
+    ...flagged.slice(0, CARDS).map((group) => warning(group, known.get(group.name))),
   ].slice(0, CARDS);
   const more = summary.failing_groups + flagged.length - cards.length;
   fill(
     $("incidents"),
-    summary.fleet_event && card("failure", [badge("unreachable"), h("b", {}, "Fleet event")], summary.fleet_event),
+    summary.fleet_event && card("failure", [badge("unreachable"), h("b", {}, "Fleet event")], summary.fleet_event, ""),
     cards,
     more > 0 && h("p", { class: "quiet" }, `And ${count(more, "more group")}, first on the map below.`),
     summary.history_problem && card("warning", [flagBadge("history")], summary.history_problem),
   );
-  drawEarlier(summary.earlier);
 
   const incidents = summary.failing_groups || (summary.fleet_event ? 1 : 0);
   const suspects = fleet?.states.get("suspect");

@@ -1,0 +1,82 @@
+"""Who waits for whom in one group, folded into a few boxes.
+
+In a mesh of 16,384 ranks nearly every rank waits for a different peer, so no drawing of the edges can be read.
+What matters is how far each is from the culprit, and in which call it waits. So the ranks are put into columns
+by the length of their shortest way to a rank that waits for nobody, and into one box for each call.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from heartbeat.core.model.verdict import Member
+from heartbeat.core.model.view import Worker
+from heartbeat.core.text import fold, natural
+
+_COLUMNS = 4
+_BOXES = 3  # In a column.
+_EXAMPLES = 3
+
+
+class Waiter(NamedTuple):
+    name: str
+    state: str
+    where: str
+    waiting_for: tuple[str, ...]
+
+    @classmethod
+    def of_member(cls, member: Member) -> "Waiter":
+        report = member.report
+        inside = [channel for channel in report.waits.channels if channel.operation] if report.waits else []
+        call = inside[0] if inside and member.verdict.waiting_for else None
+        where = _where(call.operation, call.location) if call else _where(report.phase, report.location)
+        return cls(member.name, member.verdict.state, where, member.verdict.waiting_for)
+
+    @classmethod
+    def of_worker(cls, worker: Worker) -> "Waiter":
+        return cls(worker.name, worker.state, _where(worker.phase, worker.location), worker.waiting_for)
+
+
+def wait_chain(workers: Iterable[Waiter]) -> list[dict[str, Any]]:
+    """Columns, beginning with those who are waited for. Empty if nobody waits."""
+    known = {worker.name: worker for worker in workers}
+    waiters: dict[str, list[Waiter]] = {}
+    for worker in known.values():
+        for awaited in worker.waiting_for:
+            waiters.setdefault(awaited, []).append(worker)
+    first = [known.get(name) or Waiter(name, "", "not seen", ()) for name in waiters]
+    levels, placed = [[worker for worker in first if not worker.waiting_for]], set()
+    while levels[-1]:
+        placed.update(worker.name for worker in levels[-1])
+        behind = {
+            w.name: w for ahead in levels[-1] for w in waiters.get(ahead.name, ()) if w.name not in placed
+        }
+        levels.append(list(behind.values()))
+    levels[_COLUMNS - 1 :] = [[worker for level in levels[_COLUMNS - 1 :] for worker in level]]
+    columns = [{"circle": False, "boxes": _boxes(level)} for level in levels if level]
+    if circle := [worker for worker in known.values() if worker.waiting_for and worker.name not in placed]:
+        columns.append({"circle": True, "boxes": _boxes(circle)})
+    return columns
+
+
+def _boxes(workers: list[Waiter]) -> list[dict[str, Any]]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for worker in workers:
+        alike.setdefault((worker.state, worker.where), []).append(worker.name)
+    kinds = sorted(alike.items(), key=lambda kind: -len(kind[1]))
+    if len(kinds) > _BOXES:
+        rest = kinds[_BOXES - 1 :]
+        kinds[_BOXES - 1 :] = [((rest[0][0][0], "in other places"), [n for _, names in rest for n in names])]
+    return [
+        {
+            "state": state,
+            "where": where,
+            "count": len(names),
+            "names": fold(names, 3),
+            "examples": sorted(names[: 8 * _EXAMPLES], key=natural)[:_EXAMPLES],
+        }
+        for (state, where), names in kinds
+    ]
+
+
+def _where(call: str, location: str) -> str:
+    return " ".join(filter(None, (call and f"in {call}", location and f"at {location}")))
