@@ -30,6 +30,8 @@ class TorchAdapter(hooks.TrainingAdapter):
         self._end_compile: End | None = None
         self.on_off(register_optimizer_step_pre_hook(self.guard(self._optimizers.before_step)).remove)
         self.on_off(register_optimizer_step_post_hook(self.guard(self._optimizers.after_step)).remove)
+        self.on_off(register_optimizer_step_post_hook(_note_compiled_step).remove)
+        self.when_imported("torch._dynamo.eval_frame", lambda m: m.skip_code(_note_compiled_step.__code__))
         self.follow(DataLoader, "__iter__", _start_loader)
         self.follow(_BaseDataLoaderIter, "__next__", _fetch)
         self.follow(torch.autograd, "backward", _backward)
@@ -109,6 +111,28 @@ class _Optimizers:
                 run.step()
 
 
+class _CompiledStep:
+    """An optimizer's step inside a compiled function calls no hook. But the compiler repeats a hook's stores to
+    attributes after each run of the graph, so the next hook that does run can count that step."""
+
+    taken = False
+
+
+_compiled_step = _CompiledStep()
+
+
+def _note_compiled_step(*_: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        _compiled_step.taken = True
+
+
+def _count_compiled_step(run: Training) -> None:
+    if _compiled_step.taken:
+        _compiled_step.taken = False
+        if not run.frameworks:
+            run.step()
+
+
 def _start_loader(run: Training, loader: Any, /) -> End | None:
     reporter.current()  # Before the loader's processes start, which must find their parent's record.
     return run.phase(FIRST_BATCH) if loader.num_workers else None
@@ -120,6 +144,7 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
         iterator._num_workers or isinstance(iterator._dataset, IterableDataset)
     )
     run.exhausted = False
+    _count_compiled_step(run)
     if not run.steps and not run.frameworks:
         run.end_interlude()
     leave = run.phase(FIRST_BATCH if starts else DATA)
@@ -138,6 +163,7 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
 def _backward(run: Training, /, *args: Any, **kwargs: Any) -> End | None:
     if torch._C._current_graph_task_id() != -1:
         return None  # Activation checkpointing calls it from within a backward pass.
+    _count_compiled_step(run)
     if not run.reports:
         return None  # Gradients alone, as for a saliency map, are no training.
     if hooks.argument(args, kwargs, 1, "grad_tensors") is None:
