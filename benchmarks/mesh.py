@@ -27,7 +27,9 @@ def waits_of(rank: int, hung: int, world: int, on_host: int) -> Waits:
     channels = [
         channel("0", f"0-{world - 1}"),
         channel(f"tp{host}", f"{host}-{host + on_host - 1}", "all_reduce" * (beside and rank != hung), 61),
-        channel(f"dp{first}", f"{first}-{last}/{on_host}", "all_reduce" * (stage == hung_stage and not beside), 74),
+        channel(
+            f"dp{first}", f"{first}-{last}/{on_host}", "all_reduce" * (stage == hung_stage and not beside), 74
+        ),
     ]
     for step in -1, 1:
         if 0 <= (peer := rank + step * in_stage) < world:
