@@ -9,7 +9,6 @@ change with time alone is diagnosed again without being asked.
 from collections.abc import Callable, Iterable, Iterator
 
 from heartbeat.core.diagnosis import early
-from heartbeat.core.diagnosis.stragglers import Slowdown
 from heartbeat.core.diagnosis.undiagnosed import without_diagnosis
 from heartbeat.core.fleet.advice import Advisers, update_advice
 from heartbeat.core.fleet.entries import Entry, WorkerGroup
@@ -17,7 +16,7 @@ from heartbeat.core.fleet.steadiness import still_failing
 from heartbeat.core.fleet.verdicts import Verdicts
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
 from heartbeat.core.model.tuning import Tuning
-from heartbeat.core.model.verdict import Diagnosis, Member
+from heartbeat.core.model.verdict import Diagnosis, Member, Slowdown
 
 SMALL_GROUP = 64
 _MOST_SUSPECTS = 8

@@ -44,7 +44,8 @@ def wait_chain(workers: Iterable[Waiter]) -> list[dict[str, Any]]:
         for awaited in worker.waiting_for:
             waiters.setdefault(awaited, []).append(worker)
     first = [known.get(name) or Waiter(name, "", "not seen", ()) for name in waiters]
-    levels, placed = [[worker for worker in first if not worker.waiting_for]], set()
+    levels = [[worker for worker in first if not worker.waiting_for]]
+    placed: set[str] = set()
     while levels[-1]:
         placed.update(worker.name for worker in levels[-1])
         behind = {
