@@ -1,4 +1,4 @@
-"""Limits that more than one part enforces. docs/limits.md says what happens beyond each."""
+"""Limits that more than one part enforces. docs/reference/limits.md says what happens beyond each."""
 
 WORKERS_PER_AGENT = 2048
 WORKERS_PER_MONITOR = 200_000

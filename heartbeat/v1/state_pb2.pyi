@@ -38,7 +38,7 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     STATE_UNREACHABLE: _State.ValueType  # 12
 
 class State(_State, metaclass=_StateEnumTypeWrapper):
-    """docs/states.md gives the meaning of each state. Treat a value that you do not know as unspecified."""
+    """docs/reference/states.md gives the meaning of each state. Treat a value that you do not know as unspecified."""
 
 STATE_UNSPECIFIED: State.ValueType  # 0
 STATE_STARTING: State.ValueType  # 1

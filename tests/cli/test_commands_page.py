@@ -1,4 +1,4 @@
-"""docs/commands.md, docs/grpc.md and docs/coordinator.md against the real thing."""
+"""The pages on the commands, gRPC and coordinators against the real thing."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ from tests.harness import PATIENCE, ROOT, need
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/reference" / page).read_text(), re.DOTALL)
 
 
 def test_the_option_tables_are_those_of_the_real_commands():
@@ -34,11 +34,11 @@ def test_each_command_has_examples_that_it_accepts(name):
 
 
 def test_the_pages_name_every_method():
-    page = (ROOT / "docs/grpc.md").read_text()
+    page = (ROOT / "docs/reference/grpc.md").read_text()
     for module in heartbeat_pb2, monitor_pb2:
         for service in module.DESCRIPTOR.services_by_name.values():
             assert [method.name for method in service.methods if f"| `{method.name}` |" not in page] == []
-    page = (ROOT / "docs/coordinator.md").read_text()
+    page = (ROOT / "docs/reference/coordinator.md").read_text()
     for kind in heartbeat.Client, heartbeat.Fleet:
         methods = {name for name, member in vars(kind).items() if callable(member) and name[0] != "_"}
         assert {name for name in methods - {"close"} if f"`{name}(" not in page} == set()

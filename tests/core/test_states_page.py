@@ -1,4 +1,4 @@
-"""docs/states.md shows the table in states.py. `python -m tests.core.test_states_page` prints it anew."""
+"""The page on states shows the table in states.py. `python -m tests.core.test_states_page` prints it anew."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def diagram():
 
 
 def test_the_page_shows_the_states_their_moves_and_the_flags():
-    page = (Path(__file__).parents[2] / "docs" / "states.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/states.md").read_text()
     assert table() in page
     assert diagram() in page
     assert all(f"| `{flag}` |" in page for flag in Flag)

@@ -13,7 +13,9 @@ from tests.harness import ROOT, until
 
 DEPLOY = ROOT / "deploy"
 FILES = [ROOT / "Dockerfile", *(path for path in sorted(DEPLOY.rglob("*")) if path.is_file())]
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("deployment", "discovery", "configuration")]
+PAGES = [
+    ROOT / f"docs/{name}.md" for name in ("guides/deployment", "guides/fleet", "reference/configuration")
+]
 SHELL_LINE = re.compile(rf"\bheartbeat(?::local)? ((?:{'|'.join(COMMANDS)}) [^`\n&|#]*)")
 
 

@@ -120,7 +120,7 @@ def test_every_flag_is_a_key():
 
 
 def test_the_manual_lists_every_key_with_its_default():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = (ROOT / "docs/reference/configuration.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+)` \| *(.*?) *\| *(yes)? *\| *(yes)? *\|", page, re.MULTILINE)
     assert sorted(key for key, *_ in rows) == sorted(fields_of(Config))
     assert {key for key, _, in_group, _ in rows if in_group} == set(fields_of(GroupConfig))
@@ -130,7 +130,7 @@ def test_the_manual_lists_every_key_with_its_default():
     assert {key.replace("-", "_") for key, _, _, reloads in rows if not reloads} == set(AT_START_ONLY)
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "discovery.md"])
+@pytest.mark.parametrize("page", ["reference/configuration.md", "guides/fleet.md"])
 def test_the_examples_in_the_manual_are_valid(load, page):
     examples = re.findall(r"```(?:yaml|json|text)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples

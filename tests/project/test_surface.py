@@ -70,7 +70,9 @@ def http():
     # Other tests hold this page to the real output of /metrics.
     yield from (
         f"metric {name}"
-        for name in re.findall(r"^\| `(heartbeat_\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)
+        for name in re.findall(
+            r"^\| `(heartbeat_\w+)", (ROOT / "docs/reference/metrics.md").read_text(), re.M
+        )
     )
     routes = re.findall(r'add_get\("([^"]+)"', (ROOT / "heartbeat/monitor/web/server.py").read_text())
     yield from (f"route {route}" for route in routes if not route.startswith("/ui/"))

@@ -150,7 +150,7 @@ def test_the_manual_lists_exactly_what_is_exported(open_site, tmp_path):
         if not family.name.startswith("process_")
     }
     rows = re.findall(
-        r"^\| `(heartbeat_\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M
+        r"^\| `(heartbeat_\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/reference/metrics.md").read_text(), re.M
     )
     assert {(name, kind, *sorted(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows} == exported
 

@@ -1,4 +1,4 @@
-"""The verdict on one worker, from what its own agent can see. docs/states.md gives the rules in order."""
+"""The verdict on one worker, from what its own agent sees. docs/reference/states.md has the rules in order."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
