@@ -75,13 +75,54 @@ def test_the_burst_of_a_first_checkpoint_does_not_set_the_deadline(tmp_path):
 
 def test_a_file_system_that_hangs_blocks_no_poll_and_accuses_nobody(tmp_path, monkeypatch):
     hanging, answer = threading.Event(), threading.Event()
-    monkeypatch.setattr(FileSource, "_fingerprint", lambda _: hanging.set() or answer.wait())
+    monkeypatch.setattr(FileSource, "_fingerprint", lambda _: (hanging.set() or answer.wait(), 0.0))
     with Watching(FileSource(tmp_path)) as watching:
         assert hanging.wait(PATIENCE)
         seen = watching.source.poll(time.monotonic() + 100)[0]
     answer.set()
     assert "has not answered" in seen.blind
     assert seen.least_deadline > 100
+
+
+def test_the_age_at_the_start_is_that_of_the_newest_file_and_lasts_until_a_change(tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name, hours in ("old", 9), ("new", 2):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, time.time() - hours * 3600))
+    with Watching(source := Counted(tmp_path, reads_age=True)) as watching:
+        seen = watching.wait(lambda seen: seen.progress_at is not None)
+        assert seen.silent_before == pytest.approx(7200, abs=PATIENCE) and source.beats() == 0
+        (tmp_path / "old").touch()
+        watching.wait(silent_before=0)
+    for source in Counted(tmp_path / "empty", reads_age=True), Counted(tmp_path):
+        with Watching(source) as watching:
+            assert source.beats() == 0 and watching.wait(progress_at=None)
+
+
+def stamp(lab, name, hours_ago):
+    (lab.folder / name).touch()
+    os.utime(lab.folder / name, (0, time.time() - hours_ago * 3600))
+    return "--watch-file", name
+
+
+def test_an_agent_that_starts_tells_a_fresh_stamp_from_an_old_one(lab):
+    stamps = *stamp(lab, "fresh", 3), *stamp(lab, "old", 72), *stamp(lab, "ahead", -1)
+    for _ in "first start", "restart":
+        agent = lab.daemon("agent", *stamps, "--stall-timeout", "25h", "--state-dir", "state")
+        assert "for 3 d " in agent.wait_for("old", "stalled")["reason"], agent.describe()
+        agent.wait_for("fresh", "healthy")
+        agent.wait_for("ahead", "healthy")
+        agent.process.terminate()
+        agent.process.wait(PATIENCE)
+
+
+def test_no_process_is_blamed_for_a_file_that_is_older_than_it(lab):
+    options = *stamp(lab, "old", 72), "--stall-timeout", "1h"
+    agent = lab.daemon("agent", "--pid", lab.spawn("sleep", "600").pid, *options)
+    run = lab.daemon("run", *options, "--on-stall", "kill", "--", "sleep", "600")
+    for daemon in agent, run:
+        [name] = until(daemon.workers)
+        assert daemon.wait_for(name, "starting")["last_progress"] is None
 
 
 def test_a_path_that_can_never_exist(tmp_path):

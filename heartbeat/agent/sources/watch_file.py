@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import heapq
 import itertools
+import math
 import os
 import stat
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from heartbeat.agent.sources.base import Source
+from heartbeat.agent.sources.base import Setup, Source
 from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.model.observation import Observation, Position
@@ -31,9 +32,17 @@ _CANNOT_READ = "cannot read"
 
 
 class FileSource(Source):
+    """With `reads_age`, the last change before we first looked is progress too, at the time that the file gives."""
+
     NEEDS_DESCRIPTORS = True
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def create(cls, value: Path, setup: Setup) -> Source:
+        # What is there before `run` starts its command is another job's progress.
+        return cls(value, reads_age=not setup.has_command)
+
+    def __init__(self, path: Path, *, reads_age: bool = False) -> None:
+        self._reads_age = reads_age
         self._path = Path(path).absolute()
         self._name = printable(str(path), NAME_LENGTH)
         try:
@@ -59,7 +68,7 @@ class FileSource(Source):
         seen, since = self._seen, self._looking_since
         waited = 0.0 if since is None else now - since
         least = 3 * (self._period + waited)
-        if seen.progress_at is not None:
+        if seen.progress_at is not None and seen.position.beats:
             # One checkpoint is a burst of changes, whose short gaps say nothing of the wait for the next.
             # Until changes have gone on for as long, the wait for the first is the better guide.
             first_wait = self._first_change - seen.started_at
@@ -85,25 +94,32 @@ class FileSource(Source):
     def _run(self, wake: Callable[[], None]) -> None:
         known: int | None = None
         current: int | None
-        for turn in itertools.count():
+        has_looked = False
+        while True:
             began = self._looking_since = time.monotonic()
             try:
-                current, problem = self._fingerprint(), ""
+                (current, modified), problem = self._fingerprint(), ""
             except FileNotFoundError:
-                current, problem = known, f"{self._name} does not exist"
+                current, modified, problem = known, -math.inf, f"{self._name} does not exist"
             except OSError as error:
-                current, problem = known, f"{_CANNOT_READ} {self._name}: {error.strerror}"
+                current, modified = known, -math.inf
+                problem = f"{_CANNOT_READ} {self._name}: {error.strerror}"
                 self._repeats.warn("read", problem)
             self._looking_since = None
             now = time.monotonic()
-            # What was there before we looked is not this job's progress.
-            if self._note(turn > 0 and current != known, problem, now):
+            if self._reads_age and not has_looked and modified > -math.inf:
+                self._note_age(max(time.time() - modified, 0.0), now)
+            if self._note(has_looked and current != known, problem, now):
                 wake()
-            known = current
+            known, has_looked = current, has_looked or not problem.startswith(_CANNOT_READ)
             self._took = now - began
             self._period = min(max(_PERIOD, 50 * (now - began)), _LONGEST_REST, 2 * self._period)
             if self._closed.wait(self._period):
                 return
+
+    def _note_age(self, age: float, now: float) -> None:
+        with self._lock:
+            self._seen = replace(self._seen, progress_at=now - age, silent_before=age)
 
     def _note(self, changed: bool, problem: str, now: float) -> bool:
         """Whether this is the first change."""
@@ -112,21 +128,23 @@ class FileSource(Source):
             seen = replace(
                 self._seen, status="" if unreadable else problem, blind=problem if unreadable else ""
             )
-            first = changed and seen.progress_at is None
+            first = changed and not seen.position.beats
             if first:
                 self._first_change = now
             if changed:
-                seen = replace(seen, progress_at=now, position=Position(beats=seen.position.beats + 1))
+                position = Position(beats=seen.position.beats + 1)
+                seen = replace(seen, progress_at=now, silent_before=0.0, position=position)
             self._seen = seen
         return first
 
-    def _fingerprint(self) -> int:
+    def _fingerprint(self) -> tuple[int, float]:
+        """A number that any change changes, and the Unix time of the last change to a file, if there is a file."""
         top = self._path.stat()
         if stat.S_ISREG(top.st_mode):
             # NFS may answer a bare stat from its cache for a minute, but asks the server on open.
             with contextlib.suppress(PermissionError), self._path.open("rb", buffering=0) as file:
                 top = os.fstat(file.fileno())
-        total = _mark(top)
+        total, modified = _mark(top), -math.inf if stat.S_ISDIR(top.st_mode) else top.st_mtime
         # The newest folders come first, so that those beyond the limit are the old checkpoints.
         folders = [(0, str(self._path))] if stat.S_ISDIR(top.st_mode) else []
         room = ENTRIES
@@ -139,11 +157,13 @@ class FileSource(Source):
                         total += _mark(found)
                         if stat.S_ISDIR(found.st_mode):
                             heapq.heappush(folders, (-found.st_mtime_ns, entry.path))
+                        else:
+                            modified = max(modified, found.st_mtime)
         if not room:
             self._repeats.warn("large", f"--watch-file looks at only {ENTRIES} entries of {self._name}")
-        return total
+        return total, modified
 
 
 def _mark(found: os.stat_result) -> int:
-    # Times are compared only with themselves: a file server's clock is not ours.
+    # A change is told by comparing times only with themselves: a file server's clock is not ours.
     return hash((found.st_ino, found.st_size, found.st_mtime_ns))

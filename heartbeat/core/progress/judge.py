@@ -87,7 +87,8 @@ class Judge:
             self._ending, self._since = seen.ending, min(seen.ending.at, now)
         else:
             silence = self._worst_silence(seen, now, pauses, draining=bool(draining), held=held)
-            continued = self._resumed and self._resumed.continued(seen.incarnation, silence, self._silence)
+            saved = None if seen.silent_before else self._resumed  # Else that time would count twice.
+            continued = saved and saved.continued(seen.incarnation, silence, self._silence)
             self._resumed = self._resumed if continued else None
             self._silence = continued or silence
             ruling = self._living(seen, now, pauses, draining)

@@ -49,6 +49,9 @@ def with_evidence(worker: Observation, evidence: Sequence[Observation]) -> Obser
         if worker.role is Role.LAUNCHER:
             continue
         times = [at for at in (worker.progress_at, part.progress_at) if at is not None]
+        # A file's age is by another clock, so it is never held against a process, which could be ended for it.
+        if part.silent_before and part.progress_at is not None and part.progress_at < worker.started_at:
+            times.remove(part.progress_at)
         timeouts = [timeout for timeout in (worker.timeout, part.timeout) if timeout is not None]
         worker = replace(
             worker,

@@ -137,6 +137,7 @@ class Silences:
 
     def _measure(self, activity: Activity, seen: Observation, now: float, pauses: Pauses) -> Silence:
         seconds = pauses.watched(max(_last_moved(activity, seen), self._counts_from), now)
+        seconds += seen.silent_before
         begun = seen.progress_at is not None
         if activity.patient and not activity.timeout:
             return Silence(activity, seconds, max(self._startup_timeout, self._stall_timeout or 0.0))
