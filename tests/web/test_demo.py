@@ -8,13 +8,14 @@ import subprocess
 import psutil
 import pytest
 
+import heartbeat
 from heartbeat.cli.demo import fleet as stage
 from heartbeat.cli.demo import playback
 from heartbeat.cli.demo.faults import FAULTS
 from heartbeat.client.server import Status
 from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Group, Worker
-from tests.harness import HEARTBEAT, fetch, free_port, until
+from tests.harness import HEARTBEAT, ROOT, fetch, free_port, until
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
 
@@ -46,22 +47,32 @@ def start(lab, *arguments):
 @pytest.mark.timeout(400)
 def test_the_verdicts_come_and_nothing_is_left(lab, scratch):
     # The straggler is left out for its half a minute; a user's own settings must not reach the demo's fleet.
-    faults = ("--fault", "hang,nan,stop", "--fault", "kill,agent")
+    faults = ("--fault", "auto,hang,nan,stop", "--fault", "kill,agent")
     env = {"HEARTBEAT_NAME": "mine", "HEARTBEAT_STALL_TIMEOUT": "1ms", "RANK": "9", "WORLD_SIZE": "10"}
     done = lab.cli("demo", *ANY_PORTS, "--pause", "0", *faults, env=env, timeout=380)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"STALLED .* rank-2 on .* stuck in data .*; 3 ranks waiting", done.stdout)
+    assert re.search(r"STALLED .* backup-child-[12] on .* stuck in copy ", done.stdout)
+    assert re.search(r"at backup\.py:\d+|No line is quoted", done.stdout)
+    assert "heartbeat" not in (ROOT / "heartbeat/cli/demo/backup.py").read_text()
     assert re.search(r"at train\.py:\d+|No line is quoted", done.stdout)
-    assert done.stdout.count("RECOVERED") == 5
+    assert done.stdout.count("RECOVERED") == 6
     assert (running(scratch), list(scratch.iterdir())) == ([], [])
 
 
-def test_its_own_kill_leaves_nothing_even_with_a_rank_stopped(lab, scratch):
-    http = f"127.0.0.1:{free_port()}"
-    demo, log = start(lab, "--listen", "127.0.0.1:0", "--http", http, "--fault", "stop", "--pause", "5m")
+def test_the_first_incident_is_the_fault_and_its_own_kill_leaves_nothing(lab, scratch):
+    listen, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    # The agents are slow to start, as on a busy machine.
+    (lab.folder / "sitecustomize.py").write_text(
+        "import sys, time; time.sleep(2 * ('agent' in sys.orig_argv))"
+    )
+    lab.env["PYTHONPATH"] = str(lab.folder)
+    demo, log = start(lab, "--listen", listen, "--http", http, "--fault", "stop", "--pause", "5m")
     until(lambda: "FROZEN" in log.read_text(), log.read_text, timeout=150)
     assert f"http://{http}/" in log.read_text()
-    assert len(json.loads(fetch(f"http://{http}/api/v1/status"))["workers"]) == 7
+    assert len(json.loads(fetch(f"http://{http}/api/v1/status"))["workers"]) == 10
+    with heartbeat.Client(listen) as client:
+        assert [(one.group, one.state) for one in until(client.incidents)] == [("train", "frozen")]
     demo.kill()
     until(lambda: not running(scratch) and not list(scratch.iterdir()), lambda: running(scratch))
 
@@ -88,7 +99,8 @@ def test_it_fails_when_a_part_of_it_dies(lab, scratch):
 def test_a_verdict_on_the_wrong_rank_is_a_failure(monkeypatch):
     def blaming(culprit):
         states = dict.fromkeys(stage.RANKS, State.WAITING) | {culprit: State.FROZEN}
-        states |= dict.fromkeys(stage.CONSUMERS, State.HEALTHY) | {stage.IDLE: State.IDLE}
+        states |= dict.fromkeys([*stage.CONSUMERS, stage.BACKUP, *stage.POOL], State.HEALTHY)
+        states[stage.IDLE] = State.IDLE
         group = Group(name=stage.JOB, state=State.FROZEN, culprits=(culprit,), summary=f"{culprit} is frozen")
         return Status([Worker(name=name, group="", state=state) for name, state in states.items()], [group])
 
@@ -124,7 +136,7 @@ def test_a_taken_default_gives_way(monkeypatch):
 def test_bad_input_starts_nothing(lab, scratch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, words in [
-            (("--fault", "flood"), "there is no fault 'flood'; use hang, slow"),
+            (("--fault", "flood"), "there is no fault 'flood'; use auto, hang, slow"),
             (("--http", f"127.0.0.1:{taken.getsockname()[1]}"), "is taken"),
             (("--token-file", "absent"), "cannot read the token file"),
         ]:

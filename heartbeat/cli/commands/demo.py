@@ -37,7 +37,7 @@ def demo(
     token_file: options.TokenFile = None,
     insecure: options.Insecure = False,
 ) -> None:
-    """Start a small real fleet, break it in six ways, and watch the verdicts.
+    """Start a small real fleet, break it in seven ways, and watch the verdicts.
 
     Exits with 1 if a verdict does not come. Nothing is left running, however the demo ends.
 
@@ -71,7 +71,7 @@ def demo(
             complain(f"the demo failed: {failure}")
             raise Exit(TROUBLE) from None
     director.say()
-    director.say("Every verdict came. Now try your own job: heartbeat run -- python train.py")
+    director.say("Every verdict came. Now try your own job: heartbeat run --auto -- python train.py")
 
 
 def _leave(number: int, frame: object) -> None:
@@ -86,8 +86,8 @@ def _leave(number: int, frame: object) -> None:
 
 def _introduce(director: Playback, places: Places, token_file: Path | None) -> None:
     director.say(
-        f"Starting a monitor, {len(NODES)} agents, a job of {len(RANKS)} ranks"
-        f" and {len(CONSUMERS)} queue consumers. Ctrl-C ends them all."
+        f"Starting a monitor, {len(NODES)} agents, a job of {len(RANKS)} ranks,"
+        f" {len(CONSUMERS)} queue consumers and an unmodified program. Ctrl-C ends them all."
     )
     director.open()
     director.say()

@@ -1,4 +1,4 @@
-"""Cleans up after a demo that was killed: `python keeper.py FOLDER`, with a pipe from the demo as its input.
+"""Cleans up after a demo that was killed: `python cleanup.py FOLDER`, with a pipe from the demo as its input.
 
 It leads the process group of all that the demo starts, and the pipe closes however the demo ends.
 """

@@ -4,11 +4,11 @@ import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from heartbeat.cli.demo.fleet import CONSUMERS, IDLE, JOB, RANKS, DemoFleet
+from heartbeat.cli.demo.fleet import BACKUP, CONSUMERS, IDLE, JOB, POOL, RANKS, DemoFleet
 from heartbeat.client.server import Status
 from heartbeat.core.model.states import Flag, State
 
-_WELL = dict.fromkeys([*RANKS, *CONSUMERS], State.HEALTHY) | {IDLE: State.IDLE}
+_WELL = dict.fromkeys([*RANKS, *CONSUMERS, BACKUP, *POOL], State.HEALTHY) | {IDLE: State.IDLE}
 _WARM_STEPS = 10
 
 
@@ -19,18 +19,23 @@ class Fault:
     seen: Callable[[Status], bool]
     mend: str
     undo: Callable[[DemoFleet], None]
-    line_of: str = ""  # The worker whose line the verdict should quote.
+    group: str = JOB
+    script: str = ""  # The verdict should quote a line of it.
 
 
 def is_well(status: Status) -> bool:
     # Under --loop a worker fails again and again, and is rightly flagged as flapping.
     flags = {flag for worker in status.workers for flag in worker.flags} - {Flag.FLAPPING}
     warm = all((worker.step or 0) >= _WARM_STEPS for worker in status.workers if worker.name in RANKS)
+    warm &= all(worker.work_completed for worker in status.workers if worker.name in POOL)
     return _states_are(status, {}) and warm and not flags and not any(g.failing for g in status.groups)
 
 
 def _states_are(status: Status, unusual: Mapping[str, State]) -> bool:
-    return {worker.name: worker.state for worker in status.workers} == {**_WELL, **unusual}
+    states = {worker.name: worker.state for worker in status.workers}
+    # A process of the pool is idle between two tasks.
+    states |= {name: State.HEALTHY for name in POOL if states.get(name) is State.IDLE}
+    return states == {**_WELL, **unusual}
 
 
 def _blames(culprit: str, state: State) -> Callable[[Status], bool]:
@@ -39,6 +44,11 @@ def _blames(culprit: str, state: State) -> Callable[[Status], bool]:
         return named and _states_are(status, dict.fromkeys(RANKS, State.WAITING) | {culprit: state})
 
     return seen
+
+
+def _task_hangs(status: Status) -> bool:
+    culprits = [name for group in status.groups if group.name == BACKUP for name in group.culprits]
+    return len(culprits) == 1 and culprits[0] in POOL and _states_are(status, {culprits[0]: State.STALLED})
 
 
 def _flagged(status: Status, flag: Flag) -> set[str]:
@@ -61,11 +71,20 @@ def _restart_with_good_data(stage: DemoFleet) -> None:
 
 
 FAULTS = {
+    "auto": Fault(
+        what="A task of backup.py blocks on a lock. That program has no line of Heartbeat's: run --auto watches it.",
+        inject=lambda stage: stage.lock_data("orders"),
+        seen=_task_hangs,
+        group=BACKUP,
+        script="backup.py",
+        mend="The lock is released.",
+        undo=DemoFleet.unlock_data,
+    ),
     "hang": Fault(
         what="The data loader of rank-2 blocks on a lock, and all four ranks stop.",
         inject=lambda stage: stage.lock_data("rank-2"),
         seen=_blames("rank-2", State.STALLED),
-        line_of="rank-2",
+        script="train.py",
         mend="The lock is released.",
         undo=DemoFleet.unlock_data,
     ),

@@ -1,14 +1,16 @@
-"""The demo's fleet: a monitor, two agents, a job of four ranks and three queue consumers."""
+"""The demo's fleet: a monitor, two agents, a job of four ranks, three queue consumers and an unmodified program."""
 
 import contextlib
 import fcntl
 import os
 import shutil
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from heartbeat.cli.demo.processes import Processes
+from heartbeat.client.fleet import Fleet
 from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT
 from heartbeat.core.parsing.targets import parse_address
 from heartbeat.system import addresses
@@ -18,6 +20,8 @@ NODES = ("node1", "node2")
 RANKS = {"rank-0": "node1", "rank-1": "node1", "rank-2": "node2", "rank-3": "node2"}
 CONSUMERS = {"resizer-0": "node1", "resizer-1": "node2", "resizer-2": "node2"}
 IDLE = "resizer-2"
+BACKUP = "backup"  # The unmodified program: its sidecar, its group and its main process.
+POOL = ("backup-child-1", "backup-child-2")
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def find_places(listen: str | None, http: str | None) -> Places:
         return Places(
             choose(listen, DEFAULT_PORT, "--listen"),
             choose(http, DEFAULT_HTTP_PORT, "--http"),
-            {node: take("127.0.0.1:0", "--listen") for node in NODES},
+            {name: take("127.0.0.1:0", "--listen") for name in (*NODES, BACKUP)},
         )
 
 
@@ -54,13 +58,14 @@ class DemoFleet:
         self.processes = processes
         self._places = places
         self._folder = processes.folder
+        self._token_file = token_file
         self._access = ["--token-file", str(token_file.absolute())] if token_file else []
         self._insecure = insecure
         self._lock: int | None = None
 
     def start(self) -> None:
         # Copied out of the package, since a verdict quotes the user's own line and never one of ours.
-        for script in ("train.py", "consume.py"):
+        for script in ("train.py", "consume.py", "backup.py"):
             shutil.copyfile(Path(__file__).with_name(script), self._folder / script)
         for node in NODES:
             (self._folder / node).mkdir(mode=0o700)
@@ -69,6 +74,14 @@ class DemoFleet:
         for name, node in CONSUMERS.items():
             arguments = ["consume.py", "0" if name == IDLE else "8"]
             self.processes.start(name, arguments, self._identity(QUEUE, node) | {"HEARTBEAT_NAME": name})
+        # A deadline that is learned would grow with each round of --loop.
+        more = ["--auto", "--stall-timeout", "5s", "--name", BACKUP, "--group", BACKUP]
+        more += ["--", sys.executable, "backup.py"]
+        self._start_daemon(BACKUP, "run", self._places.agents[BACKUP], "127.0.0.1:0", more)
+
+    def agents_answer(self) -> bool:
+        results = Fleet(self._places.agents.values(), token_file=self._token_file).ping()
+        return all(result.workers for result in results)
 
     def start_monitor(self) -> None:
         places = self._places
@@ -91,8 +104,8 @@ class DemoFleet:
     def kill(self, name: str) -> None:
         self.processes.end([name], signal.SIGKILL)
 
-    def lock_data(self, rank: str) -> None:
-        self._lock = os.open(self._folder / f"{rank}.data", os.O_RDONLY)
+    def lock_data(self, name: str) -> None:
+        self._lock = os.open(self._folder / f"{name}.data", os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def unlock_data(self) -> None:

@@ -55,6 +55,7 @@ class Playback:
 
     def open(self) -> None:
         self._stage.start()
+        self._await_agents()
         self._stage.start_monitor()
         self._expect(is_well, "the fleet to start")
 
@@ -65,8 +66,8 @@ class Playback:
         self.say(fault.what, head=plain(f"{title}  ", "bold"))
         fault.inject(self._stage)
         took = self._expect(fault.seen, f"the verdict on: {fault.what}")
-        no_line = self._await_line(fault.line_of) if fault.line_of else ""
-        self._tell_verdict(took)
+        no_line = self._await_line(fault) if fault.script else ""
+        self._tell_verdict(fault.group, took)
         if no_line:
             self.say(f"No line is quoted: {no_line}", "dim", _INDENT)
         self._wait(lambda status: False, self._pause)
@@ -76,20 +77,30 @@ class Playback:
         took = self._expect(is_well, f"the recovery after: {fault.mend}")
         self.say(f"after {took:.1f} s", "dim", Text.assemble(_INDENT, badge("recovered", "green"), " "))
 
-    def _await_line(self, name: str) -> str:
+    def _await_agents(self) -> None:
+        """A monitor that came before its agents would record their absence as an incident."""
+        deadline = time.monotonic() + PATIENCE
+        while not self._stage.agents_answer():
+            if accident := self._stage.processes.accident():
+                raise MissedVerdict(accident)
+            if time.monotonic() >= deadline:
+                raise MissedVerdict(f"waited {PATIENCE:.0f} s for the agents to start")
+            time.sleep(_POLL)
+
+    def _await_line(self, fault: Fault) -> str:
         """Why the verdict cannot quote a line, if this machine does not let us read stacks."""
 
         def quoted(status: Status) -> bool:
-            return any(group.name == JOB and "train.py:" in group.summary for group in status.groups)
+            return any(f"{fault.script}:" in group.summary for group in status.groups)
 
         if not self._wait(quoted, _LINE_PATIENCE):
-            if errors := [stacks.error for stacks in self._client.stacks(name, group=JOB) if stacks.error]:
+            if errors := [stacks.error for stacks in self._client.stacks(group=fault.group) if stacks.error]:
                 return errors[0]
-            self._expect(quoted, f"the line at which {name} is stuck")
+            self._expect(quoted, f"the line at which {fault.script} is stuck")
         return ""
 
-    def _tell_verdict(self, took: float) -> None:
-        job = next(group for group in self._status.groups if group.name == JOB)
+    def _tell_verdict(self, name: str, took: float) -> None:
+        job = next(group for group in self._status.groups if group.name == name)
         label = badge(job.state) if job.failing else badge("flagged", "yellow")
         self.say(job.summary, "bold", Text.assemble(_INDENT, label, plain(f" after {took:.1f} s: ", "dim")))
 
@@ -121,7 +132,9 @@ class Playback:
 
     def _draw(self) -> None:
         if self._live and self._status.workers:
-            workers = sorted(self._status.workers, key=lambda worker: (worker.group != JOB, worker.name))
+            workers = sorted(
+                self._status.workers, key=lambda worker: (worker.group != JOB, worker.group, worker.name)
+            )
             self._live.update(
                 Group(Text(), *worker_table(self._terminal, workers, time.time())), refresh=True
             )
