@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from heartbeat.client.threads import at_once, shielded
+from heartbeat.client.threads import at_once, close_shielded, shielded
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.model.view import Group, Selection, Worker
 from heartbeat.rpc import methods
@@ -106,7 +106,7 @@ class Server:
         with self._lock:
             channel, self._channel = self._channel, None
         if channel:
-            shielded(channel.close)
+            close_shielded(channel.close)
 
 
 def answers_as_daemon(channel: grpc.Channel, timeout: float) -> bool:

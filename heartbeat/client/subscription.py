@@ -13,7 +13,7 @@ import grpc
 
 from heartbeat.client.merge import Twins
 from heartbeat.client.server import Server
-from heartbeat.client.threads import shielded
+from heartbeat.client.threads import close_shielded, shielded
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.view import Event
@@ -95,7 +95,7 @@ class Feed:
         with self._lock:
             self._closed = True
         if self._channel:
-            shielded(self._channel.close)
+            close_shielded(self._channel.close)
 
 
 class Subscription:

@@ -4,6 +4,7 @@ gRPC does not survive that: a call that is interrupted as it starts stays regist
 closing the channel then waits for it for good.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -47,6 +48,12 @@ class _Call(Generic[T]):
 def shielded(call: Callable[[], T]) -> T:
     """The call's result. Ctrl-C ends the wait for it, and leaves the call itself undisturbed."""
     return _Call(call).result() if threading.current_thread() is threading.main_thread() else call()
+
+
+def close_shielded(close: Callable[[], None]) -> None:
+    """While Python exits, a new thread never runs and its starter waits for good. Nothing needs closing then."""
+    if not sys.is_finalizing():
+        shielded(close)
 
 
 def at_once(calls: Sequence[Callable[[], T]]) -> list[T]:
