@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests wait on other processes, so more run at once than there are cores.
 JOBS ?= 4
 
-.PHONY: bytecode demo test test-slow lint protos bench chaos soak clean
+.PHONY: bytecode demo test test-slow lint protos accuracy bench chaos soak clean
 
 demo: .venv/.base
 	$(BIN)/heartbeat demo $(ARGS)
@@ -23,6 +23,9 @@ lint: .venv/.lint
 
 protos:
 	PYTHON=$(PYTHON) scripts/generate-stubs
+
+accuracy: .venv/.training bytecode
+	$(BIN)/python -m benchmarks.accuracy.real $(ARGS)
 
 bench: .venv/.base bytecode
 	$(BIN)/python -m benchmarks.speed.compare $(ARGS)
@@ -51,3 +54,9 @@ $(BIN)/pip:
 .venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@ .venv/.base
+
+# torch comes first, so that the others take this build and fetch no other.
+.venv/.training: .venv/.test
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/pip install --quiet --disable-pip-version-check transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6
+	@touch $@
