@@ -116,6 +116,11 @@ class Daemon:
         self.web = WebServer(self.monitor, self.guard)
         self._server: grpc.aio.Server | None = None
         self._listing: HeldFile | None = None
+        if role == "run" and not options.report_to:  # The other roles always log their addresses.
+            chosen = ("--listen", options.listen, self.address), ("--http", options.http, self.http)
+            for flag, given, address in chosen:
+                if given is not None and given.strip().rpartition(":")[2] == "0":
+                    log.warning("%s is %s", flag, address)
 
     async def start(self, pings: PingService | None = None) -> None:
         """`pings` is the agent's part of HeartbeatService."""
@@ -168,10 +173,7 @@ class Daemon:
             address = _shifted(address, offset, flag)
         check_exposure(address, flag, protected=protected)
         try:
-            listener = addresses.listen(address, flag)
-            if address.endswith(":0") and self._role == "run" and not self._options.report_to:
-                log.warning("%s is %s", flag, addresses.bound_address(listener))  # Other roles always log it.
-            return listener
+            return addresses.listen(address, flag)
         except addresses.AddressTakenError:
             if given is not None or not (self._role == "run" or self._options.report_to):
                 raise

@@ -10,7 +10,7 @@ import heartbeat
 from heartbeat.rpc.channels import open_channel
 from heartbeat.rpc.credentials import Access
 from heartbeat.v1 import heartbeat_pb2_grpc
-from tests.harness import HEARTBEAT
+from tests.harness import HEARTBEAT, free_port
 
 # Beats, and does what the file `NAME.do` says for as long as that is there.
 PUPPET = """
@@ -64,7 +64,9 @@ def cue(lab, name, what=None):
 
 
 def run_line(*arguments):
-    return [HEARTBEAT, "run", *ANY_PORTS, *arguments]
+    """With ports given, since a port of 0 would be printed."""
+    ports = "--listen", f"127.0.0.1:{free_port()}", "--http", f"127.0.0.1:{free_port()}"
+    return [HEARTBEAT, "run", *ports, *arguments]
 
 
 def piped(lab, *command, **options):

@@ -163,7 +163,7 @@ def test_a_fault_in_monitoring_never_stops_the_command(lab, fault):
         heartbeat.cli.main.main()
     """
     job = ["sh", "-c", "echo ran; exit 5"]
-    sidecar = piped(lab, *lab.script(broken), "run", *ANY_PORTS, "--state-dir", "/proc/none", "--", *job)
+    sidecar = piped(lab, *lab.script(broken), *run_line("--state-dir", "/proc/none", "--", *job)[1:])
     out, err = sidecar.communicate(timeout=PATIENCE)
     assert (sidecar.returncode, out) == (5, "ran\n")
     assert "injected" in err

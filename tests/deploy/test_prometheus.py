@@ -4,6 +4,8 @@ import subprocess
 from functools import partial
 from urllib.parse import urlencode
 
+import pytest
+
 from tests.harness import HEARTBEAT, ROOT, fetch, free_port, need, until
 
 DEPLOY = ROOT / "deploy"
@@ -19,15 +21,14 @@ def test_the_rules_pass_their_tests():
 
 
 def test_every_metric_that_is_named_is_exported():
-    source = "".join(
-        (ROOT / "heartbeat/monitor/api" / name).read_text() for name in ("metrics.py", "series.py")
-    )
+    source = "".join(path.read_text() for path in (ROOT / "heartbeat/monitor/api").glob("*.py"))
     exported = set(re.findall(r'"(heartbeat_\w+?)(?:_total)?"', source))
     assert (
         set(re.findall(r"(heartbeat_\w+?)(?:_total|_bucket)?\b", RULES + json.dumps(DASHBOARD))) <= exported
     )
 
 
+@pytest.mark.slow
 def test_the_compose_stack_pages_once_for_the_demo_and_fills_the_dashboard(lab):
     """The stack's own config files, with processes on loopback in place of containers, and shorter waits."""
     demo, prometheus, alertmanager = (f"127.0.0.1:{free_port()}" for _ in range(3))
@@ -72,7 +73,8 @@ def test_the_compose_stack_pages_once_for_the_demo_and_fills_the_dashboard(lab):
     def story():
         return log.read_text()[-4000:]
 
-    until(lambda: pages("HeartbeatJobFailing") == ["train is frozen; look at rank-0"], story, timeout=120)
+    (page,) = until(lambda: pages("HeartbeatJobFailing"), story, timeout=120)
+    assert re.match(r"train: rank-0 on \S+ frozen", page)
 
     answers = {}
     for panel in DASHBOARD["panels"]:

@@ -58,6 +58,7 @@ def kill(daemon):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_no_event_that_a_client_saw_is_lost_in_50_kills(lab, service):
     chance, seen = random.Random(1), []
     address, http = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"

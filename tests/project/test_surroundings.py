@@ -71,7 +71,9 @@ def test_every_import_is_declared_and_every_dependency_is_used():
         return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
 
     imported = set()
-    for path in (ROOT / "heartbeat").rglob("*.py"):
+    # An adapter is loaded only once the job has imported its framework.
+    adapters = set((ROOT / "heartbeat/instrument").rglob("*.py"))
+    for path in set((ROOT / "heartbeat").rglob("*.py")) - adapters:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -79,7 +81,8 @@ def test_every_import_is_declared_and_every_dependency_is_used():
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "heartbeat", "torch"}  # Whoever uses heartbeat.torch has torch.
 
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    dependencies = [*project["dependencies"], *project["optional-dependencies"]["gpu"]]
     provided = {
         name: {file.parts[0].partition(".")[0] for file in importlib.metadata.files(name)}
         for name in map(plain, dependencies)

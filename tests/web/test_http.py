@@ -129,7 +129,7 @@ def test_readers_share_a_scrape_that_began_after_they_asked_and_are_bounded(site
     monkeypatch.setattr(bodies, "READERS", 5)
     state = types.SimpleNamespace(renders=0, go=asyncio.Event())
 
-    async def render():
+    async def render(sentences):
         state.renders += 1
         await state.go.wait()
         return [str(state.renders).encode()]
@@ -162,7 +162,7 @@ def test_a_reader_who_does_not_read_gives_way(site, monkeypatch):
     size = 48 << 20
     monkeypatch.setattr(bodies, "_IN_MEMORY", size)
 
-    async def render():
+    async def render(sentences):
         return [b"#" * (1 << 20)] * (size >> 20)
 
     monkeypatch.setattr(site.server._exporter, "render", render)

@@ -1,5 +1,6 @@
 """Runs the probes, each in its own thread, so that one that hangs or fails delays nothing."""
 
+import errno
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +11,8 @@ from heartbeat.core.model.states import ENDED, State
 from heartbeat.system.tasks import keep_thread
 
 LOOK_EVERY = 2.0
-_RESTS = (
-    500  # A probe rests this many times as long as its last look computed, however many workers there are.
-)
+# A probe rests this many times as long as its last look computed, however many workers there are.
+_RESTS = 500
 _LONGEST_REST = 30.0
 _HOLDS_FOR = 2 * _LONGEST_REST  # What a probe said of the living is dropped if it has hung since.
 _DEAD_FOR = 15.0  # How long after its crash a worker is still shown to the probes.
@@ -96,6 +96,9 @@ class _ProbeThread:
             asked, began = self._asked, time.thread_time()
             try:
                 self._look()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):  # The agent tells of that itself.
+                    raise
             finally:
                 self._answered = asked
             cost = time.thread_time() - began

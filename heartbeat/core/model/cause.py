@@ -1,6 +1,6 @@
 """Why a worker is in trouble. A cause explains a verdict, and never makes one."""
 
-from msgspec import Struct
+from dataclasses import dataclass
 
 from heartbeat.core.text import printable
 
@@ -18,7 +18,8 @@ LINK = "link"
 SLOW_PHASE = "slow_phase"
 
 
-class Cause(Struct, frozen=True, gc=False):
+@dataclass(frozen=True, slots=True)  # No Struct: the client commands start faster without msgspec.
+class Cause:
     kind: str
     sentence: str
 
