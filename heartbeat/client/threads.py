@@ -4,6 +4,7 @@ gRPC does not survive that: a call that is interrupted as it starts stays regist
 closing the channel then waits for it for good.
 """
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_CLOSES_WITHIN = 0.5
 _WAKE_EVERY = 0.1  # The kernel may hand a signal to another thread, which does not end the main one's wait.
 
 
@@ -51,9 +53,15 @@ def shielded(call: Callable[[], T]) -> T:
 
 
 def close_shielded(close: Callable[[], None]) -> None:
-    """While Python exits, a new thread never runs and its starter waits for good. Nothing needs closing then."""
+    """Closing a channel waits for each call on it to be wound up, which must not keep a program from ending.
+
+    While Python exits, a new thread never runs, or is refused. Nothing needs closing then.
+    """
     if not sys.is_finalizing():
-        shielded(close)
+        closing = threading.Thread(target=close, name="heartbeat-client", daemon=True)
+        with contextlib.suppress(RuntimeError):
+            closing.start()
+            closing.join(_CLOSES_WITHIN)
 
 
 def at_once(calls: Sequence[Callable[[], T]]) -> list[T]:

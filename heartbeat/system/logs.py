@@ -1,5 +1,6 @@
 """Logging that stays readable when the same thing goes wrong a thousand times."""
 
+import errno
 import json
 import logging
 import sys
@@ -15,6 +16,7 @@ log = logging.getLogger("heartbeat")
 _IN_FULL = 3
 _COUNT_EVERY = 60.0
 _KINDS = 1024
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
 class _Text(logging.Formatter):
@@ -99,6 +101,9 @@ class Repeats:
         self._kinds: dict[Hashable, tuple[int, int, float]] = {}
 
     def warn(self, kind: Hashable, message: str, *, trace: bool = False) -> None:
+        if trace and isinstance(error := sys.exception(), OSError) and error.errno in _SHORTAGES:
+            # No bug of ours, and under `run` a traceback would land in the job's own errors.
+            message, trace = f"{message} ({error.strerror})", False
         now = time.monotonic()
         shown, hidden, shown_at = self._kinds.pop(kind, (0, 0, now))
         if not hidden and now - shown_at > 10 * _COUNT_EVERY:

@@ -10,7 +10,7 @@ import pytest
 import heartbeat
 from tests.harness import PATIENCE, free_port
 
-# Sends Ctrl-C at the worst moment: when gRPC has registered a call, and not yet begun to serve it.
+# Sends Ctrl-C at the worst moment: when gRPC has registered a call, which is then never served.
 INTERRUPTED = """
     import os, signal, sys
     import grpc._channel
@@ -21,7 +21,6 @@ INTERRUPTED = """
     def interrupt_first(state):
         grpc._channel._run_channel_spin_thread = start_serving
         signal.raise_signal(signal.SIGINT)
-        start_serving(state)
 
     grpc._channel._run_channel_spin_thread = interrupt_first
     if sys.argv[1] == "Client":

@@ -1,3 +1,4 @@
+import errno
 import types
 
 from heartbeat.system import logs
@@ -16,4 +17,16 @@ def test_repeated_errors_turn_into_counts(caplog, monkeypatch):
         "n1: refused; more of these will be counted",
         "n1: refused (60 more of these)",
         "n2: no such name",
+    ]
+
+
+def test_a_shortage_of_the_systems_is_one_line_and_a_bug_has_its_traceback(caplog):
+    for error in OSError(errno.EMFILE, "Too many open files"), KeyError():
+        try:
+            raise error
+        except Exception:
+            logs.Repeats().warn("probe", "a fault", trace=True)
+    assert [(record.message, bool(record.exc_info)) for record in caplog.records] == [
+        ("a fault (Too many open files)", False),
+        ("a fault", True),
     ]
