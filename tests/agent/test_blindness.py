@@ -160,3 +160,20 @@ def test_workers_beyond_the_open_file_limit_are_left_out_and_the_agent_answers(l
     until(lambda: "the rest are not watched" in agent.log.read_text(), agent.describe)
     assert 10 < len(agent.workers()) < 64
     assert lab.cli("status", "--server", agent.address).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_monitor_that_stops_cleanly_while_the_job_is_suspended_does_not_end_it(lab):
+    sidecar = lab.daemon("run", "--name", "job", "--grace", "0", "--", "sleep", "600")
+    monitor = lab.daemon("monitor", sidecar.address, "--shutdown-timeout", "6s")
+    until(lambda: any("has armed" in action for action in actions(sidecar)))
+    sidecar.process.send_signal(signal.SIGSTOP)
+    monitor.wait_for("job", "unreachable")
+    monitor.process.terminate()
+    assert monitor.process.wait(PATIENCE) == 0 and "could not release" in monitor.log.read_text()
+    sidecar.process.send_signal(signal.SIGCONT)
+    # The release itself may still be waiting in a socket.
+    until(
+        lambda: re.search("dropped the dead-man timer|has disarmed", str(actions(sidecar))), sidecar.describe
+    )
+    assert sidecar.workers()["job"]["state"] == "healthy"

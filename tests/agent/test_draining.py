@@ -2,12 +2,15 @@
 
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from heartbeat.agent.supervise.termination import STEP, Stage, Termination
 from tests.agent.jobs import actions, alive, piped, run_line, written
-from tests.harness import PATIENCE, until
+from tests.harness import PATIENCE, need, need_module, until
 
 # As Celery and gunicorn do, it answers a signal by letting its child finish. The child dies of any signal.
 MASTER = """
@@ -124,3 +127,41 @@ def test_no_restart_while_a_process_of_the_last_start_cannot_be_killed(lab):
     os.kill(left, signal.SIGKILL)
     sidecar.wait_for("job", "healthy", restarts=1)
     assert not alive(left)
+
+
+# A task ends only when the test lets it, so that some are under way as the drain begins.
+TASKS = """
+    import os, time, celery
+
+    app = celery.Celery(broker=f"redis+socket://{os.environ['XDG_RUNTIME_DIR']}/redis")
+
+    @app.task
+    def work(number):
+        print(number, file=open("begun", "a"), flush=True)
+        while not os.path.exists("finish"):
+            time.sleep(0.02)
+        print(number, file=open("done", "a"), flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [("--grace", "5m", "--stop-signal", "TERM"), ("--grace", "100ms")])
+def test_a_drain_loses_no_celery_task(lab, options):
+    need_module("celery")
+    broker = Path(lab.env["XDG_RUNTIME_DIR"], "redis")
+    lab.spawn(
+        need("redis-server"), "--port", 0, "--unixsocket", broker, "--save", "", stdout=subprocess.DEVNULL
+    )
+    until(broker.exists)
+    lab.script(TASKS, "tasks.py")
+    assert lab.spawn(sys.executable, "-c", "import tasks; [*map(tasks.work.delay, range(20))]").wait() == 0
+    celery = "-m", "celery", "-A", "tasks", "worker", "-c", "2", "--without-mingle", "--without-gossip"
+    env = {"C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
+    sidecar = lab.daemon("run", *options, "--", sys.executable, *celery, env=env)
+    until(lambda: len(written(lab.folder / "begun").split()) == 2, sidecar.describe)
+    sidecar.process.terminate()
+    until(lambda: "Warm shutdown" in sidecar.log.read_text(), sidecar.describe)
+    (lab.folder / "finish").touch()
+    assert sidecar.process.wait(PATIENCE) == 0
+    with need_module("redis").Redis(unix_socket_path=str(broker)) as queue:
+        assert (len(written(lab.folder / "done").split()), queue.llen("celery")) == (2, 18)

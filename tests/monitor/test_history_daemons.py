@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -192,3 +193,15 @@ def test_a_read_only_or_damaged_store_is_left_alone_and_monitoring_goes_on(lab, 
     assert monitor.process.wait() == 0
     assert "is damaged" in monitor.log.read_text()
     assert store.read_bytes() == damaged
+
+
+def test_events_says_so_when_the_store_cannot_be_read(lab, service):
+    first = lab.daemon("monitor", service.address, "--state-dir", "state")
+    first.wait_for(service.address, "healthy")
+    first.process.terminate()
+    first.process.wait()
+    with contextlib.closing(sqlite3.connect(lab.folder / "state/history.sqlite3")) as db, db:
+        db.execute("UPDATE events SET state = 'no such state' WHERE sequence = 1")
+    monitor = lab.daemon("monitor", service.address, "--state-dir", "state")
+    done = lab.cli("events", "--server", monitor.address)
+    assert done.returncode == 3 and "history.sqlite3 cannot be read" in done.stderr
