@@ -7,6 +7,7 @@ import sys
 from time import monotonic
 
 from heartbeat.worker import family, identity, reporter
+from heartbeat.worker.fewest import Fewest
 from heartbeat.worker.record import layout
 
 attached: StepMarks | None = None  # The latest.
@@ -40,7 +41,7 @@ class StepMarks:
         self.reporter = reporter.current()
         self.reporter.attached = True
         self._collectives = -1
-        self._collectives_per_step = reporter.Fewest()
+        self._collectives_per_step = Fewest()
         self._compute = self._wait = 0.0
         self._since: float | None = None
         self._waits = 0  # Open now. One may be inside another.

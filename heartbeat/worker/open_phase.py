@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from heartbeat.worker.reporter import Reporter
+    from heartbeat.worker.progress import Reporter
 
 __all__ = ["OpenPhase", "partial", "ref", "still_open"]
 

@@ -1,0 +1,333 @@
+"""One process's progress, kept in its record.
+
+No call here waits for another thread on the way of a beat or a phase: each change is a store of one word, and
+the interpreter does not switch threads within a statement that calls nothing.
+"""
+
+from __future__ import annotations
+
+import _thread
+from contextvars import ContextVar
+from time import monotonic
+
+from heartbeat.worker import awaits, family
+from heartbeat.worker.fewest import Fewest
+from heartbeat.worker.numbers import Numbers
+from heartbeat.worker.open_phase import OpenPhase, still_open
+from heartbeat.worker.outcomes import OutcomeCounter
+from heartbeat.worker.record import layout
+from heartbeat.worker.record.layout import BEATS, PROGRESS_AT, SLOTS, STEP, TOTALS
+from heartbeat.worker.record.writer import Record
+from heartbeat.worker.safety import complain, reraise_if_from_handler
+from heartbeat.worker.threads import ThisThread, ThreadWatch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Reporter:
+    def __init__(self, identity: dict[str, object]) -> None:
+        self.record = Record()
+        self.record.note(**identity, phases=["idle", "other"], numbers=[])
+        self.numbers = Numbers(self.record)
+        self.outcomes = OutcomeCounter(self.record)
+        self.thread = ThisThread()
+        self.threads = ThreadWatch(self.record, self.thread)
+        self.counts_calls = True  # `beat` and `track` count the steps, as no model or framework does.
+        self.tracking = False
+        self.explicit = False  # The job reports by calls of its own.
+        self.guessed_rest = False  # It is taken to be idle outside phases, because a framework opens them.
+        self.lent = False  # The next forked child is to go on with this reporter.
+        self.phases = {"other": layout.OTHER}
+        # These are the reporter's own, so that a forked child, which makes a new one, begins with none open.
+        self.innermost: ContextVar[OpenPhase | None] = ContextVar("heartbeat phase", default=None)
+        self.last_counted: ContextVar[int] = ContextVar("heartbeat step", default=0)
+        self._step: int | None = None
+        self._attached = False
+        self._beats = 0
+        self._first_beat = True
+        self._marks = 0
+        self._marks_at_step = self._marks_two_steps_ago = -1
+        self._marks_per_step = Fewest()
+        self._stepping_thread = 0
+        self._patient: set[int] = set()
+        self._free_slots = list(reversed(range(SLOTS, layout.WORDS, layout.SLOT_WORDS)))
+        self._next_free_slot = iter(self._free_slots.pop, None)
+        self._slots_used = 0
+
+    @property
+    def step(self) -> int:
+        shown = self.record.ints[STEP]
+        return self._beats if shown == layout.NO_STEP else shown
+
+    @property
+    def attached(self) -> bool:
+        """Whether a model counts the steps, and nothing else does."""
+        return self._attached
+
+    @attached.setter
+    def attached(self, attached: bool) -> None:
+        self._attached, self.counts_calls = attached, not attached
+
+    def beat(self, step: Any, numbers: dict[str, Any] | None) -> None:
+        record = self.record
+        if step is None:
+            counts = self._step is None
+        else:
+            if step.__class__ is not int:
+                step = self._convert_step(step)
+            if counts := step != self._step:
+                try:
+                    record.ints[STEP] = self._step = step
+                except ValueError:  # No handler can run in that line, so the error is our own.
+                    counts = self._convert_step(step) != self._step
+        record.floats[PROGRESS_AT] = now = monotonic()
+        if counts and self.counts_calls:
+            if self._marks or self.tracking:
+                self.count_step()
+            else:
+                record.ints[BEATS] = self._beats = self._beats + 1
+        if self._slots_used:
+            if (frame := still_open(self.innermost.get())) is None:
+                if self.guessed_rest:
+                    self.runs_own_loop()
+            elif frame.slot:
+                record.floats[frame.slot + 1] = now
+                record.ints[frame.slot + 2] = frame.advances = frame.advances + 1
+        if self._first_beat:
+            self._first_beat = False
+            if changes := family.placed_since(record.notes):
+                record.note(**changes)
+        if numbers:
+            self.numbers.set(numbers, self._beats if self._step is None else self._step)
+        if not self.thread.loops:
+            self.explicit = True
+            self.threads.begins_to_loop()
+        if now > record.retry_at:
+            self.upkeep()
+
+    def framework_step(self, number: int | None) -> bool:
+        if self.attached:
+            return False
+        # The job's own beat may have counted this first step already.
+        counted, self.counts_calls = bool(self._beats) and self.counts_calls, False
+        if number is not None and self._step is None:
+            self.record.ints[STEP] = number
+        self.renew_phase()
+        if frame := self.open_frame():
+            frame.advances += 1
+        if not counted:
+            self.count_step()
+        self.runs_own_loop()
+        if monotonic() > self.record.retry_at:
+            self.upkeep()
+        return True
+
+    def guess_rest(self) -> None:
+        """A framework has handed it a task. Unless it takes steps of its own, it waits for work between those."""
+        notes = self.record.notes
+        if not (self._beats or self.attached or self.tracking or notes["lockstep"] or "rests" in notes):
+            self.guessed_rest = True
+            self.record.note(rests=True)
+
+    def runs_own_loop(self) -> None:
+        if self.guessed_rest:
+            self.guessed_rest = False
+            self.record.note(rests=False)
+
+    def upkeep(self) -> None:
+        """What any call does once `record.retry_at` has passed."""
+        self.record.publish()
+        self.threads.install()
+
+    def count_step(self) -> None:
+        record, marks = self.record, self._marks
+        # After two steps without a mark, more of them change nothing.
+        if marks != self._marks_two_steps_ago:
+            self._marks_two_steps_ago, self._marks_at_step = self._marks_at_step, marks
+            self._stepping_thread = _thread.get_native_id()
+            record.ints[layout.MARKS_PER_STEP] = self._marks_per_step.at_step(marks)
+            record.ints[layout.MARKS_AT_STEP] = marks
+        record.ints[BEATS] = self._beats = self._beats + 1
+        if self.tracking:
+            self.last_counted.set(self._beats)
+
+    def open_frame(self) -> OpenPhase | None:
+        """The innermost phase of this thread or task. A task can outlive the phase in which it was made."""
+        return still_open(self.innermost.get())
+
+    def enter(
+        self,
+        name: str | None,
+        timeout: float | None = None,
+        task_id: str = "",
+        frame: OpenPhase | None = None,
+    ) -> OpenPhase:
+        """Open a phase in this thread or task; with no name, an idle one. Phases inside it keep its id."""
+        if not (thread := self.thread.id):
+            thread = self.thread.id = _thread.get_native_id()
+        frame = self.open(name, timeout, self.innermost.get(), thread, task_id, frame)
+        self.innermost.set(frame)
+        awaits.follow(frame)
+        return frame
+
+    def open(
+        self,
+        name: str | None,
+        timeout: float | None,
+        parent: OpenPhase | None,
+        thread: int,
+        task_id: str = "",
+        frame: OpenPhase | None = None,
+    ) -> OpenPhase:
+        """Wherever an exception interrupts this or `leave`, one more `leave` puts everything right."""
+        frame, record = frame or OpenPhase(self), self.record
+        phase = frame.phase = layout.IDLE if name is None else self.phases.get(name) or self.learn_phase(name)
+        if parent is not None and (parent := still_open(parent)):
+            frame.task_id, frame.depth = parent.task_id, parent.depth + parent.counted
+            if timeout is None and name is not None:
+                timeout = parent.timeout
+        frame.timeout, frame.thread, frame.beats_before = timeout, thread, self._beats
+        frame.word = layout.pack_slot(phase, thread, timeout)
+        self._take_slot(frame)
+        if task_id:
+            frame.task_id = layout.seal(layout.clip(task_id, layout.LABEL_BYTES).encode())
+        if frame.task_id and (start := layout.task_id_offset(frame.slot)):
+            record.put(start, frame.task_id)
+            frame.word |= layout.HAS_TASK_ID
+        frame.entered_at = now = monotonic()
+        self._show(frame, now)
+        if parent:
+            frame.parent, frame.open, parent.failed_inside = parent, True, False
+            parent.children += 1
+            if parent.slot:
+                record.ints[parent.slot] = 0
+        frame.open = True
+        # The first phase, such as loading a model, is still part of starting.
+        if record.floats[PROGRESS_AT] or name is None:
+            record.floats[PROGRESS_AT] = now
+        self._mark(thread)
+        if now > record.retry_at:
+            self.upkeep()
+        return frame
+
+    def leave(self, frame: OpenPhase, error: BaseException | str | None = None) -> None:
+        record, now, parent, was_open = self.record, monotonic(), frame.parent, frame.open
+        if was_open:
+            if parent:
+                frame.open = False
+                parent.children -= 1
+                parent.advances += 1
+            frame.open = False
+            record.floats[TOTALS + 2 * frame.phase + 1] += now - frame.entered_at
+            record.ints[TOTALS + 2 * frame.phase] += 1
+            if record.floats[PROGRESS_AT] or frame.phase not in self._patient:
+                record.floats[PROGRESS_AT] = now
+            else:
+                record.note(starting_since=now)
+        elif not frame.slot and frame.guard is None:
+            return
+        if parent:
+            self._show(parent, now)
+        if slot := frame.slot:
+            record.ints[slot] = frame.slot = 0
+            self._free_slots.append(slot)
+        frame.guard = None
+        if parent:
+            frame.parent = still_open(parent)
+        if self.innermost.get() is frame:
+            self.innermost.set(frame.parent)
+        if was_open:
+            self._mark(frame.thread)
+            if frame.counted:
+                self.outcomes.count(frame, error, now)
+
+    def renew_phase(self) -> None:
+        self.renew(self.open_frame())
+
+    def renew(self, frame: OpenPhase | None) -> None:
+        self.record.floats[PROGRESS_AT] = now = monotonic()
+        if frame:
+            self._show(frame, now)
+
+    def rename(self, frame: OpenPhase, name: str) -> None:
+        frame.phase = self.phases.get(name) or self.learn_phase(name)
+        frame.word = (
+            layout.pack_slot(frame.phase, frame.thread, frame.timeout) | frame.word & layout.HAS_TASK_ID
+        )
+        if frame.slot and not frame.children:
+            self.record.ints[frame.slot] = frame.word
+
+    def set_backlog(self, size: int) -> None:
+        if size and not self.record.ints[layout.BACKLOG]:
+            self.record.floats[layout.BACKLOG_SINCE] = monotonic()
+        self.record.ints[layout.BACKLOG] = size
+
+    def learn_phase(self, name: str) -> int:
+        name = layout.clip(name, layout.LABEL_BYTES)
+        with self.record.lock:
+            names = self.record.notes["phases"]
+            if name not in self.phases:
+                if len(names) >= layout.MOST_PHASES:
+                    complain(
+                        f"more than {layout.MOST_PHASES - 2} names of phases; later ones show as 'other'"
+                    )
+                    return layout.OTHER
+                self.record.note(phases=[*names, name])
+                self.phases[name] = len(names)
+            return self.phases[name]
+
+    def make_patient(self, name: str) -> None:
+        if (phase := self.phases.get(name) or self.learn_phase(name)) not in self._patient:
+            self._patient.add(phase)
+            self.record.note(patient=sorted(self._patient))
+
+    def reclaim(self) -> None:
+        """Catch up with what a forked child has written into the record, and close what it left open."""
+        record, ints = self.record, self.record.ints
+        self.lent = False
+        record.reload()
+        self.phases = {name: place for place, name in enumerate(record.notes["phases"]) if place}
+        self.numbers = Numbers(record)
+        self._beats, self._marks, self._slots_used = ints[BEATS], ints[layout.MARKS], ints[layout.SLOTS_USED]
+        end = SLOTS + layout.SLOT_WORDS * self._slots_used
+        for slot in self._free_slots:
+            if slot < end:
+                ints[slot] = 0
+        self.renew(self.open_frame())
+        if monotonic() > record.retry_at:
+            self.upkeep()
+
+    def _show(self, frame: OpenPhase, now: float) -> None:
+        if frame.slot and not frame.children:
+            # The time comes first, so that the phase is never seen with that of the slot's last user.
+            self.record.floats[frame.slot + 1] = now
+            self.record.ints[frame.slot + 2] = frame.advances
+            self.record.ints[frame.slot] = frame.word
+
+    def _mark(self, thread: int) -> None:
+        # Ranks are compared by how many phases they have entered and left. Only the thread that takes the steps
+        # counts, since one in the background keeps its own pace.
+        if self._stepping_thread in (0, thread):
+            self.record.ints[layout.MARKS] = self._marks = self._marks + 1
+
+    def _take_slot(self, frame: OpenPhase) -> None:
+        try:
+            # After a call of `pop` a signal handler could raise, and the slot would be lost before it is stored.
+            for frame.slot in self._next_free_slot:
+                break
+        except IndexError as error:
+            reraise_if_from_handler(error)
+            complain(f"more than {layout.MOST_SLOTS} phases are open at once; the later ones are not watched")
+        if (used := (frame.slot - SLOTS) // layout.SLOT_WORDS + 1) > self._slots_used:
+            self.record.ints[layout.SLOTS_USED] = self._slots_used = used
+
+    def _convert_step(self, step: Any) -> int | None:
+        try:
+            if abs(whole := int(step)) < 2**63:
+                return whole
+        except Exception as error:
+            reraise_if_from_handler(error)
+        complain(f"beat() ignores a step of type {type(step).__name__} that is no 64-bit whole number")
+        return self._step
