@@ -3,11 +3,14 @@
 import io
 import shutil
 import subprocess
+import sys
 import tarfile
 
 import pytest
 
-from tests.harness import ROOT
+from tests.agent.jobs import actions
+from tests.client.jobs import OBEDIENT
+from tests.harness import PATIENCE, ROOT, until
 
 FIRST_RELEASE = "3ddbe2b"
 CALLS = """
@@ -76,3 +79,41 @@ def test_it_sees_no_failure_when_our_record_is_removed_and_made_again(stage, rel
     shutil.rmtree(stage.folder)
     worker.run("heartbeat.beat(); heartbeat.beat()")
     assert agent.run("look()") == "[(2, True), (3, None)]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["agent", "monitor"])
+def test_its_daemons_workers_and_commands_work_with_ours(lab, released, old):
+    def daemon(role, *arguments):
+        env = released if role == old else {}
+        return lab.daemon(role, *arguments, program=[sys.executable, "-m", "heartbeat"], env=env)
+
+    def ask(*arguments):
+        """As a user of the release that the monitor is not."""
+        line = sys.executable, "-m", "heartbeat", *arguments, "--server", monitor.address
+        process = lab.spawn(
+            *line, env={} if old == "monitor" else released, stdout=subprocess.PIPE, text=True
+        )
+        return process.communicate(timeout=PATIENCE)[0], process.returncode
+
+    agent = daemon("agent")
+    monitor = daemon("monitor", agent.address, "--interval", "200ms", "--shutdown-timeout", "10m")
+    job, names = lab.script(OBEDIENT), {"theirs": released, "ours": {}}
+    workers = [lab.spawn(*job, env={"HEARTBEAT_NAME": name} | env) for name, env in names.items()]
+    for name in names:
+        monitor.wait_for(name, "healthy")
+        (lab.folder / f"hang-{name}").touch()
+        monitor.wait_for(name, "stalled", phase="load")
+        out, code = ask("status")
+        assert code == 1 and "STALLED" in out
+        assert "stuck_here" in ask("stacks", name)[0]
+        assert ask("hold", name)[1] == 0 and "held" in agent.wait_for(name, "healthy")["flags"]
+        (lab.folder / f"hang-{name}").unlink()
+    assert ask("shutdown", "--group", "default", "--wait")[1] == 0
+    assert [worker.wait(PATIENCE) for worker in workers] == [0, 0]
+    assert all(
+        monitor.wait_for(name, "finished") and (lab.folder / f"saved-{name}").exists() for name in names
+    )
+    monitor.process.terminate()
+    until(lambda: any("has disarmed" in action for action in actions(agent)), agent.describe)
+    assert "Traceback" not in agent.log.read_text() + monitor.log.read_text()
