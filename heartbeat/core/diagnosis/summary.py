@@ -127,9 +127,9 @@ def _trouble(members: Sequence[Member], now: float) -> str:
     if report.state is State.FROZEN:
         phase = _shared(member.report.phase for member in members)
         seconds = report.state_age + now - first.seen_at
-        return (
-            "frozen" + (f" in {phase}" if phase else "") + (f" for {spell(seconds)}" if seconds >= 1 else "")
-        )
+        location = _shared(member.report.location for member in members)
+        where, length = f" in {phase}" if phase else "", f" for {spell(seconds)}" if seconds >= 1 else ""
+        return f"frozen{where}{length}" + (f" at {location}" if location else "")
     if report.state is State.FINISHED:
         return "finished before the others" + (_UNEVEN if report.position.beats else "")
     return report.state + _detail(member.report.reason for member in members)
