@@ -17,6 +17,7 @@ from heartbeat.core.errors import RefusedError, UsageError
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.view import Event, Kind
+from heartbeat.core.progress.large_jobs import can_wait_for_a_ping
 from heartbeat.rpc.codec import encode
 from heartbeat.rpc.guard import MEND
 from heartbeat.rpc.server import StatusError
@@ -72,6 +73,7 @@ class PingService:
         self._incarnation = os.urandom(8).hex()
         self._ready = asyncio.Event()
         self._revision = -1
+        self._reports: Sequence[Report] = ()  # Of that revision.
         self._closing = False
         self._streams: set[_Stream] = set()
         self._listening: set[_Stream] = set()  # Those that have had their first answer.
@@ -85,10 +87,11 @@ class PingService:
 
     def publish(self) -> None:
         self._ready.set()
-        revision = self._subject.view()[1]
+        reports, revision, _ = self._subject.view()
         if revision != self._revision:
-            self._revision = revision
-            self._push()
+            before, self._reports, self._revision = self._reports, reports, revision
+            if not can_wait_for_a_ping(before, reports):
+                self._push()
 
     def log(self, events: Sequence[Event]) -> None:
         for event in events[-LOG_LINES:]:

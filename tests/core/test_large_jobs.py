@@ -7,6 +7,8 @@ from benchmarks.mesh import waits_of
 from heartbeat.core.fleet.entries import Sample
 from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Kind
+from heartbeat.core.model.waits import NO, Channel, Waits
+from heartbeat.core.progress.large_jobs import LARGE_JOB, can_wait_for_a_ping, plainly_waits
 from tests.core.test_membership import World, rank, report
 
 HOSTS, ON_HOST = 64, 8
@@ -115,3 +117,30 @@ def test_no_change_is_lost_among_pushes_that_are_put_aside(job, lost):
         job.catch_up()
     told = [event.state for event in job.events(Kind.STATE) if event.worker == "helper"]
     assert told == (["crashed"] if lost else ["crashed", "healthy"])
+
+
+def test_only_the_hung_ranks_host_pushes_and_has_stacks_read():
+    def stalled(number, world):
+        ranks = [rank(n, "stalled", world=world) for n in range(number * ON_HOST, (number + 1) * ON_HOST)]
+        return [replace(r, waits=waits_of(r.rank, HUNG, world, ON_HOST)) for r in ranks]
+
+    world = 2 * LARGE_JOB
+    hosts = {number: stalled(number, world) for number in range(world // ON_HOST)}
+    healthy = {n: [replace(r, state=State.HEALTHY, waits=None) for r in ranks] for n, ranks in hosts.items()}
+    assert [r.rank for ranks in hosts.values() for r in ranks if not plainly_waits(r)] == [HUNG]
+    assert [n for n in hosts if not can_wait_for_a_ping(healthy[n], hosts[n])] == [HUNG // ON_HOST]
+    assert not can_wait_for_a_ping(hosts[0], healthy[0])
+    assert not can_wait_for_a_ping(hosts[0], [replace(hosts[0][0], state=State.CRASHED), *hosts[0][1:]])
+    assert not any(map(plainly_waits, stalled(0, LARGE_JOB)))
+
+
+@pytest.mark.parametrize(
+    "waits",
+    [
+        Waits((Channel("0", "0-1023", 5, 4),)),  # Counts alone, which a held GIL leaves out of date.
+        Waits((Channel("0:1>0", "0,1", 5, 4, "recv", "", "train.py:9"),)),  # It may have been posted ahead.
+        Waits((Channel("0", "0-1023", 5, 4, "all_reduce", "", "train.py:9"),), NO),
+    ],
+)
+def test_a_rank_that_may_be_in_its_own_code_has_its_stacks_read(waits):
+    assert not plainly_waits(replace(rank(0, "stalled", world=1024), waits=waits))

@@ -8,6 +8,7 @@ from heartbeat.agent.stacks.py_spy import StackTaker
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import STUCK, State
 from heartbeat.core.model.waits import MOVING, NONE, PENDING
+from heartbeat.core.progress.large_jobs import plainly_waits
 from heartbeat.core.progress.table import LocalWorker, WorkerTable, needs_stacks
 from heartbeat.system.tasks import spawn
 
@@ -32,7 +33,7 @@ class StackCaptures:
             state, capture = entry.report.state, before.get(entry.incarnation)
             if capture and (capture[0] is state or not entry.live or entry.order):
                 self._captures[entry.incarnation] = capture
-            elif state in STUCK:
+            elif state in STUCK and not plainly_waits(entry.report):
                 self._capture(entry, state)
             elif not needs_stacks(entry.report):
                 entry.location = ""
@@ -58,7 +59,7 @@ class StackCaptures:
     def _review_ranks(self) -> None:
         before, self._following = self._following, {}
         for entry in self._table.entries.values():
-            if entry.report and needs_stacks(entry.report):
+            if entry.report and needs_stacks(entry.report) and not plainly_waits(entry.report):
                 task = before.pop(entry.incarnation, None) or spawn(
                     self._follow(entry), "the reading of a rank's stacks"
                 )

@@ -5,6 +5,7 @@ from itertools import chain
 
 from heartbeat.core.diagnosis.finding import is_blocked, is_down, is_waiting, lost_a_peer, waits_for_peers
 from heartbeat.core.diagnosis.graph import Wait, WaitGraph
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.states import ENDED, STUCK, State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.waits import MOVING, NO, NONE, POINT_TO_POINT, STANDSTILL, Channel
@@ -16,7 +17,7 @@ _AT_REST = ENDED | STUCK
 
 
 def build(ranks: Sequence[Member]) -> WaitGraph:
-    still = [rank for rank in ranks if not _moves(rank) and not _is_out(rank)]
+    still = [rank for rank in with_breaks(ranks) if not _moves(rank) and not _is_out(rank)]
     if not still or not all(rank.report.waits for rank in still):
         return WaitGraph(_from_stacks_and_marks(ranks))
     graph = WaitGraph(_from_channels(ranks))
@@ -47,11 +48,11 @@ def _seems_busy(rank: Member) -> bool:
 def _from_channels(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
     by_number = {rank.report.rank: rank for rank in ranks}
     channels: dict[tuple[str, str], list[tuple[Member, Channel]]] = {}
-    for rank in ranks:
+    for rank in with_breaks(ranks):
         for side in rank.report.waits.channels if rank.report.waits else ():
             channels.setdefault((side.name, side.members), []).append((rank, side))
     waits, room = [], _MEMBERS_FOR_EACH_RANK * len(ranks)
-    for key, sides in channels.items():
+    for key, sides in with_breaks(channels.items()):
         if not (found := _waits_in(key, sides, busy)):
             continue
         # A rank that moves sends no channels, so it counts as not having entered.
@@ -62,12 +63,17 @@ def _from_channels(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
             r for r in members if r.name not in listed and not (r.report.waits and r.report.waits.cut)
         ]
         for wait in found:
-            wait.awaited = [*(rank for rank, side in sides if _is_missing(side, wait)), *unlisted]
+            wait.awaited = [
+                *(rank for rank, side in with_breaks(sides) if _is_missing(side, wait)),
+                *unlisted,
+            ]
         waits += found
     counted = {rank.name for wait in waits for rank in wait.ranks}
     # Some waits have no channel, such as one for a key of the store.
     elsewhere = [
-        rank for rank in ranks if rank.name not in counted and waits_for_peers(rank) and not _is_out(rank)
+        rank
+        for rank in with_breaks(ranks)
+        if rank.name not in counted and waits_for_peers(rank) and not _is_out(rank)
     ]
     free = [rank for rank in ranks if rank.name not in counted and not waits_for_peers(rank)]
     if elsewhere:
@@ -84,7 +90,7 @@ def _waits_in(key: object, sides: list[tuple[Member, Channel]], busy: str) -> li
     done = max(side.completed for _, side in sides)
     by_all = min(side.entered for _, side in sides) if len(sides) == sum(map(len, sides[0][1].runs())) else 0
     waits: dict[object, Wait] = {}
-    for rank, side in sides:
+    for rank, side in with_breaks(sides):
         if side.completed >= side.entered or _is_out(rank) or rank.name == busy:
             continue
         # A held GIL stops the sampling, so the counts can still show an operation that is long over.
@@ -110,7 +116,9 @@ def _is_missing(side: Channel, wait: Wait) -> bool:
 
 def _from_stacks_and_marks(ranks: Sequence[Member]) -> Iterator[Wait]:
     """With no channels, the whole job is taken for one. Only a minority, or one of two, is ever awaited."""
-    waiting = [rank for rank in ranks if not _is_out(rank) and (is_waiting(rank) or lost_a_peer(rank))]
+    waiting = [
+        rank for rank in with_breaks(ranks) if not _is_out(rank) and (is_waiting(rank) or lost_a_peer(rank))
+    ]
     if len(waiting) == len(ranks):
         waiting = [
             rank for rank in waiting if not _moves(rank)

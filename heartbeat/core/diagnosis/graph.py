@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from heapq import nsmallest
 
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.text import natural
 
@@ -40,7 +41,7 @@ class WaitGraph:
     def __init__(self, waits: Iterable[Wait]) -> None:
         self.waits = list(waits)
         self._of: dict[str, list[Wait]] = {}  # By rank. With asynchronous operations it can be in several.
-        for wait in self.waits:
+        for wait in with_breaks(self.waits):
             for rank in wait.ranks:
                 self._of.setdefault(rank.name, []).append(wait)
         awaited = {rank.name: rank for wait in self.waits for rank in wait.awaited}
@@ -48,17 +49,20 @@ class WaitGraph:
 
     def edges(self, most: int) -> dict[str, tuple[str, ...]]:
         """For each waiting rank, some of those that it waits for directly."""
-        first = {wait: nsmallest(most, (r.name for r in wait.awaited), key=natural) for wait in self.waits}
+        first = {
+            wait: nsmallest(most, (r.name for r in wait.awaited), key=natural)
+            for wait in with_breaks(self.waits)
+        }
         return {
             name: tuple(dict.fromkeys(other for wait in waits for other in first[wait]))[:most]
-            for name, waits in self._of.items()
+            for name, waits in with_breaks(self._of.items())
         }
 
     def circle(self, without: Collection[str] = ()) -> list[Wait]:
         """One circle of operations, if there is any that does not go through those ranks."""
         arrows = {
             wait: [later for r in wait.awaited if r.name not in without for later in self._of.get(r.name, ())]
-            for wait in self.waits
+            for wait in with_breaks(self.waits)
         }
         try:
             TopologicalSorter(arrows).prepare()

@@ -7,6 +7,7 @@ from heartbeat.core.diagnosis import summary
 from heartbeat.core.diagnosis.finding import MOST_AWAITED, UNDECIDED, Finding
 from heartbeat.core.diagnosis.first_failure import began_at, died_at
 from heartbeat.core.diagnosis.lockstep import Lockstep, missing_ranks
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.limits import REASON_LENGTH
 from heartbeat.core.model.states import ENDED, FAILING, TABLE, Flag, State
 from heartbeat.core.model.verdict import Diagnosis, Member, Slowdown, Verdict
@@ -45,7 +46,7 @@ class Diagnoser:
         whole = whole_fleet or all(r.report.local_world_size == r.report.world_size for r in ranks)
         finding = self._lockstep.examine(ranks, missing, whole, now) if ranks else Finding()
         verdicts = _excuses(ranks, finding)
-        states = {m.name: (verdicts.get(m.name) or m.alone()).state for m in members}
+        states = {m.name: (verdicts.get(m.name) or m.alone()).state for m in with_breaks(members)}
 
         in_step = {rank.name for rank in ranks}
         failed = [m for m in members if states[m.name] in FAILING and m.name not in in_step]
@@ -164,7 +165,7 @@ def _excuses(ranks: list[Member], finding: Finding) -> dict[str, Verdict]:
     latest = max(map(Member.stopped_at, ahead_of), default=float("inf")) + _LONGEST_STEP
     restarted = max(map(died_at, ahead_of), default=0.0) if finding.state is State.CRASHED else None
     named, verdicts = set(names), {}
-    for rank in ranks:
+    for rank in with_breaks(ranks):
         own = rank.alone()
         if own.state not in _MAY_WAIT or rank.held:
             continue
@@ -201,7 +202,7 @@ def _aftermath(ranks: list[Member], states: Mapping[str, State], finding: Findin
 
 def _well(members: Sequence[Member], states: Mapping[str, State]) -> State:
     """The state of a group with no failure. A launcher speaks only when its workers have ended."""
-    present = {states[member.name] for member in members if not member.report.launcher}
+    present = {states[member.name] for member in with_breaks(members) if not member.report.launcher}
     if present <= ENDED:
         present = set(states.values())
     state = next((state for state in _WELL if state in present), State.FINISHED)

@@ -19,6 +19,7 @@ from heartbeat.core.diagnosis.finding import (
 )
 from heartbeat.core.diagnosis.first_failure import FirstFailure
 from heartbeat.core.diagnosis.graph import Wait, WaitGraph
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.cause import GPU, LINK
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
@@ -51,8 +52,14 @@ class Lockstep:
         if found := self.first_failure.review(ranks, self._last, bool(missing), now):
             self._last = Finding()
             return replace(found, edges=evidence.build(ranks).edges(MOST_AWAITED))
-        stalled = [rank for rank in ranks if rank.report.state is State.STALLED and not rank.held]
-        if any(r.stopped_at() > self._stopped[r.name] + _PAUSED for r in ranks if r.name in self._stopped):
+        stalled = [
+            rank for rank in with_breaks(ranks) if rank.report.state is State.STALLED and not rank.held
+        ]
+        if any(
+            r.stopped_at() > self._stopped[r.name] + _PAUSED
+            for r in with_breaks(ranks)
+            if r.name in self._stopped
+        ):
             self._released |= {rank.name: now for rank in stalled if rank.name in self._stopped}
         if not self._stopped or self._last.awaited or self._last.culprits:
             self._began, self._beats = now, {}
@@ -63,7 +70,9 @@ class Lockstep:
         if not undecided and not going_on:
             self._last = found
         found = self._last
-        self._stopped = {r.name: r.stopped_at() for r in (*stalled, *found.culprits, *found.awaited)}
+        self._stopped = {
+            r.name: r.stopped_at() for r in with_breaks((*stalled, *found.culprits, *found.awaited))
+        }
         if not stalled:
             self._released = {}
         return found
@@ -72,11 +81,11 @@ class Lockstep:
         self, ranks: Sequence[Member], stalled: list[Member], missing: Sequence[str], whole: bool, now: float
     ) -> Finding:
         living = [rank for rank in ranks if rank.report.state is not State.FINISHED]
-        down = [rank for rank in living if is_down(rank) and not rank.held]
+        down = [rank for rank in with_breaks(living) if is_down(rank) and not rank.held]
         held = [r for r in living if r.held and (is_down(r) or r.outage or r.quiet() > _PAUSED)]
         if not down and held and (stalled or self._last.awaited):
             return Finding(awaited=tuple(held))
-        if not down and not stalled and not any(needs_stacks(rank.report) for rank in living):
+        if not down and not stalled and not any(needs_stacks(rank.report) for rank in with_breaks(living)):
             return Finding()
         if not down and stalled and missing and whole and not any(map(_has_met_peers, ranks)):
             return Finding(

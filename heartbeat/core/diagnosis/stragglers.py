@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member, Slowdown
 
@@ -102,7 +103,7 @@ class Stragglers:
     def _steps(self, members: Sequence[Member]) -> dict[str, _Step]:
         """By name, for the ranks. A report has only the totals of its phases, so two are subtracted."""
         before, self._timed, steps = self._timed, {}, {}
-        for member in members:
+        for member in with_breaks(members):
             report = member.report
             if not report.lockstep or not report.phase_seconds:
                 continue
@@ -132,7 +133,7 @@ def _proven(case: _Case, lockstep: bool) -> bool:
 def _costs(members: Sequence[Member], steps: Mapping[str, _Step]) -> Iterator[_Cost]:
     stages: defaultdict[object, list[Member]] = defaultdict(list)
     pools: defaultdict[object, list[Member]] = defaultdict(list)
-    for member in members:
+    for member in with_breaks(members):
         report = member.report
         if report.state is not State.HEALTHY or member.outage or member.held or report.launcher:
             continue
@@ -158,7 +159,7 @@ def _slow_ranks(stage: list[Member], steps: Mapping[str, _Step]) -> Iterator[_Co
     usual_wait = -_lower_median([-member.report.wait_seconds for member in stage])
     timed = [steps[member.name].phases for member in stage if member.name in steps]
     usual_data = _lower_median([phases.get(_DATA, 0.0) for phases in timed] or [0.0])
-    for member in stage:
+    for member in with_breaks(stage):
         report, step = member.report, steps.get(member.name)
         excess = report.compute_seconds - usual
         least = max(_LEAST_EXCESS, _LEAST_SHARE * (report.compute_seconds + report.wait_seconds))

@@ -16,6 +16,7 @@ from heartbeat.core.model.states import ENDED, STUCK, State
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
 from heartbeat.core.progress.endings import ExpectedEnd
 from heartbeat.core.progress.judge import Judge, JudgeSettings
+from heartbeat.core.progress.large_jobs import plainly_waits
 from heartbeat.core.progress.pauses import Pauses
 
 Key = tuple[str, str]  # Group and name.
@@ -155,7 +156,7 @@ class WorkerTable:
             location=(report.location or entry.location)
             if report.state in STUCK or needs_stacks(report)
             else "",
-            stack_wait=entry.stack_wait if needs_stacks(report) else "",
+            stack_wait=entry.stack_wait if needs_stacks(report) and not plainly_waits(report) else "",
             drains_group=order is not None and order.spreads,
         )
 
