@@ -4,153 +4,57 @@
 
 The workers are the ranks of one job, and their steps advance on every ping. Each port also answers
 grpc.health.v1, and with `--workers 0` nothing else. With `--report-to` they open no ports, and dial that monitor as
-sidecars do. SIGUSR1 prints, as a line of JSON, what came since the last.
+sidecars do. With `--hang RANK`, SIGUSR1 stops that rank, and the rest wait for it in a mesh of process groups; their
+deadline is 10 s. SIGUSR2 prints, as a line of JSON, what came since the last, and so does SIGUSR1 without `--hang`.
 """
 
 import argparse
 import asyncio
 import gc
-import json
 import os
 import random
 import signal
+import sys
 import time
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import grpc
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It is run as a script.
 
+from benchmarks.simulated_agent import DEADLINE, SimulatedAgent, Tally, healthy_ranks
+from heartbeat.agent.agent import POLL_EVERY
 from heartbeat.agent.dialler import Dialler
-from heartbeat.agent.service import PingService
-from heartbeat.core.errors import UnavailableError
-from heartbeat.core.model.observation import Position
-from heartbeat.core.model.report import Report
-from heartbeat.core.model.states import State
 from heartbeat.rpc import standard
-from heartbeat.rpc.codec import STATE_NUMBERS
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard
-from heartbeat.rpc.server import StatusError, build_server
-from heartbeat.system.loop import LoopThread
+from heartbeat.rpc.server import build_server
+from heartbeat.system.loop import LoopThread, paced
 from heartbeat.system.resources import raise_open_file_limit
 from heartbeat.v1 import heartbeat_pb2 as pb
 
-SERVING = standard.HealthCheckResponse(status="SERVING").SerializeToString()
+_STACKS_TAKE = 0.1
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.answers = 0
-        self.gaps: list[float] = []
-
-    def report(self) -> None:
-        gaps = sorted(self.gaps) or [0.0]
-        figures = {"answers": self.answers, "longest_gap": gaps[-1], "p99_gap": gaps[len(gaps) * 99 // 100]}
-        print(json.dumps(figures), flush=True)
-        self.answers, self.gaps = 0, []
-
-
-class Agent(PingService):
-    """Keeps its reply and changes the counters in it, so that one core can stand in for thousands of hosts."""
-
-    def __init__(self, number: int, reports: Sequence[Report], tally: Tally) -> None:
-        # Every caller is trusted, so that the monitor sends its verdicts back as it would in a real fleet.
-        super().__init__(self, lambda context: True, f"node{number}")
-        self.breaks = False
-        self._tally, self._reports = tally, reports
-        self._pinged_at = 0.0
-        self._message = super()._reply()
-        self.publish()
-
-    def view(self) -> tuple[Sequence[Report], int, Any]:
-        message = getattr(self, "_message", None)
-        return self._reports, message.revision if message else 0, pb.HEALTH_STATUS_OK
-
-    def hear(self, request: pb.PingRequest, authorized: bool) -> None:
-        if self.breaks:
-            self.breaks = False
-            raise StatusError(grpc.StatusCode.UNAVAILABLE, "Connection reset by peer")
-        now = time.monotonic()
-        self._tally.answers += 1
-        if self._pinged_at and len(self._tally.gaps) < 2_000_000:
-            self._tally.gaps.append(now - self._pinged_at)
-        self._pinged_at = now
-        for worker in self._message.workers:
-            worker.step = worker.position.beats = worker.step + 1
-
-    def hang_up(self, coordinator: str) -> None:
-        pass
-
-    def _reply(self) -> pb.PingResponse:
-        return self._message
-
-    def crash_and_restart(self, index: int) -> None:
-        worker = self._message.workers[index]
-        for state, reason in (State.CRASHED, "exit code 1"), (State.HEALTHY, "making progress"):
-            if state is State.HEALTHY:
-                worker.incarnation, worker.restarts = os.urandom(8).hex(), worker.restarts + 1
-            worker.state, worker.reason = STATE_NUMBERS[state], reason
-            self._message.revision += 1
-            kept, self._message = self._message, pb.PingResponse.FromString(self._message.SerializeToString())
-            self.publish()  # A copy, since it waits in a queue.
-            self._message = kept
-
-    async def Check(self, request: Any, context: Any) -> bytes:
-        self._tally.answers += 1
-        return SERVING
-
-
-def reports_of(number: int, options: argparse.Namespace) -> list[Report]:
-    world = (options.job_agents or options.agents) * options.workers
-    first = number * options.workers
-    return [
-        Report(
-            name=f"rank-{rank % world}",
-            group=f"job-{rank // world}",
-            incarnation=f"{rank:016x}",
-            state=State.HEALTHY,
-            reason="making progress",
-            pid=1000 + rank,
-            age=600.0,
-            rank=rank % world,
-            world_size=world,
-            local_world_size=options.workers,
-            lockstep=True,
-            step=0,
-            steps_per_second=1.0,
-            phase="backward",
-            progress_age=0.1,
-            deadline=10.0,
-            position=Position(0, 6, 3, 6, 1, 1),
-            compute_seconds=0.8,
-            wait_seconds=0.2,
-            numbers={"loss": 0.25},
-            phase_seconds={"data": 60.0, "forward": 180.0, "backward": 360.0},
-        )
-        for rank in range(first, first + options.workers)
-    ]
-
-
-async def refuse(method: str, request: bytes) -> Any:
-    raise UnavailableError("a simulated agent takes no calls")
-
-
-async def serve(options: argparse.Namespace, tally: Tally) -> None:
-    agents, servers = [], []
+async def serve(options: argparse.Namespace, tally: Tally, agents: list[SimulatedAgent]) -> None:
+    servers = []
     guard = Guard(f"127.0.0.1:{options.first_port}")
     guard.close()
+    guard.authorized = lambda context: True  # type: ignore[method-assign]
     access = Access(token_file=options.token_file)
+    world = (options.job_agents or options.agents) * options.workers
     for index in range(options.agents):
         number = options.first_agent + index
-        agent = Agent(number, reports_of(number, options), tally)
+        ranks = healthy_ranks(range(number * options.workers, (number + 1) * options.workers), world)
+        agents.append(agent := SimulatedAgent(number, ranks, tally))
+        if options.hang is not None and ranks[0].group == "job-0":
+            agent.prepare_hang(options.hang)
         services: dict[Any, list[object]] = {standard.HEALTH: [agent]}
         if options.workers:
             services[pb.DESCRIPTOR.services_by_name["HeartbeatService"]] = [agent]
-        agents.append(agent)
         if options.report_to:
-            Dialler(options.report_to, access, agent, refuse, name=f"node{number}:7411").start()
-            continue
-        servers.append(build_server(f"127.0.0.1:{options.first_port + index}", guard, services))
+            Dialler(options.report_to, access, agent, agent.serve_joined, name=f"node{number}:7411").start()
+        else:
+            servers.append(build_server(f"127.0.0.1:{options.first_port + index}", guard, services))
     for server in servers:
         await server.start()
     gc.freeze()
@@ -165,6 +69,23 @@ async def serve(options: argparse.Namespace, tally: Tally) -> None:
         for _ in range(int(options.resets / 10 + chance.random())):
             chance.choice(agents).breaks = True
     os._exit(0)  # Stopping thousands of servers one by one takes minutes.
+
+
+async def hang(agents: list[SimulatedAgent], hung: int, at: float) -> None:
+    """Real hosts act at the same time, so that of the hung rank does not queue behind the others here."""
+
+    async def stall(hosts: list[SimulatedAgent]) -> None:
+        async for agent in paced(hosts):
+            agent.stand_still()
+        await asyncio.sleep(_STACKS_TAKE)
+        async for agent in paced(hosts):
+            agent.read_stacks()
+
+    job = [agent for agent in agents if agent.ranks[0].group == "job-0" and agent.stopped_at is None]
+    for agent in job:
+        agent.stopped_at = at
+    await asyncio.sleep(at + DEADLINE + POLL_EVERY - time.monotonic())
+    await asyncio.gather(stall(job), stall([a for a in job if any(rank.rank == hung for rank in a.ranks)]))
 
 
 def main() -> None:
@@ -183,14 +104,23 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=7200, help="stop after this long")
     parser.add_argument("--report-to", metavar="ADDRESS", help="dial this monitor, which has --accept")
     parser.add_argument("--token-file", help="the monitor's, unless it is this user's on loopback")
+    parser.add_argument("--hang", type=int, metavar="RANK", help="of the first job; it stops on SIGUSR1")
     raise_open_file_limit()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tally, options = Tally(), parser.parse_args()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    served = LoopThread("fleet").submit(serve(options, tally))
+    ranks = (options.job_agents or options.agents) * options.workers
+    if options.hang is not None and not 0 <= options.hang < ranks:
+        parser.error(f"--hang: the job has {ranks} ranks, numbered from 0")
+    signals = [signal.SIGUSR1, signal.SIGUSR2]
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    loop, agents = LoopThread("fleet"), list[SimulatedAgent]()
+    served = loop.submit(serve(options, tally, agents))
     while not served.done():
-        if signal.sigtimedwait([signal.SIGUSR1], 1):
-            tally.report()
+        if got := signal.sigtimedwait(signals, 1):
+            if got.si_signo == signal.SIGUSR1 and options.hang is not None:
+                loop.submit(hang(agents, options.hang, time.monotonic()))
+            else:
+                tally.report()
     served.result()
 
 

@@ -104,9 +104,9 @@ class Rig:
 def tally(*fleets: psutil.Popen) -> dict[str, float]:
     """What the simulated agents have seen since they were last asked."""
     for fleet in fleets:
-        fleet.send_signal(signal.SIGUSR1)
+        fleet.send_signal(signal.SIGUSR2)
     parts = [json.loads(fleet.stdout.readline()) for fleet in fleets]
-    return {name: (sum if name == "answers" else max)(part[name] for part in parts) for name in parts[0]}
+    return {name: (max if name.endswith("_gap") else sum)(part[name] for part in parts) for name in parts[0]}
 
 
 @contextlib.contextmanager

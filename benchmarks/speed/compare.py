@@ -1,6 +1,6 @@
 """Measures Heartbeat and its peers in one run, and prints the table of docs/performance.md.
 
-The whole run takes about 20 minutes and wants an otherwise idle machine. It uses loopback ports 9090 to 12047.
+The whole run takes about 40 minutes and wants an otherwise idle machine. It uses loopback ports 9090 to 22499.
 """
 
 import argparse
@@ -16,9 +16,9 @@ from typing import Any
 import grpc
 
 from benchmarks.rig import program
-from benchmarks.speed import chart, cost, footprint, scale
+from benchmarks.speed import chart, cost, footprint, scale, trouble
 
-PARTS = ("peers", "sizes", "scale", "host")
+PARTS = ("peers", "sizes", "scale", "hang", "largest", "rejoin", "history", "host")
 SIZES = (200, 500, 1000, 2000)
 _FOR_BLACKBOX = 300  # It needs more than two cores for 1,000.
 _ROUNDS = 3
@@ -31,6 +31,7 @@ def peers(seconds: float) -> dict[str, Any]:
     ways = {
         "consul": lambda: cost.consul(1000, seconds),
         "agents": lambda: cost.ours(1000, 1, seconds),
+        "accepted": lambda: cost.accepted(1000, seconds),
         "workers": lambda: cost.ours(1000, 8, seconds),
         "health": lambda: cost.ours(1000, 0, seconds),
     }
@@ -49,7 +50,8 @@ def rows(results: dict[str, Any]) -> Iterator[Row]:
     if found := results.get("peers"):
         micro = {name: figures["microseconds"] for name, figures in found.items()}
         for label, ours, most in (
-            ("Monitor CPU for one agent ping, 1,000 agents at 1 s", micro["agents"], 0.4),
+            ("Monitor CPU for one agent ping, 1,000 agents at 1 s", micro["agents"], 0.25),
+            ("The same where the sidecars dial", micro["accepted"], 0.25),
             ("Monitor CPU for one worker, 8 behind each agent", micro["workers"] / 8, 1 / 15),
             ("Monitor CPU for one check, 1,000 plain health servers", micro["health"], 0.7),
         ):
@@ -67,6 +69,7 @@ def rows(results: dict[str, Any]) -> Iterator[Row]:
         yield f"Cost at {', '.join(found)} agents", "linear, within 20%", measured, spread <= 0.2
     if found := results.get("scale"):
         yield from _scale_rows(found)
+    yield from _trouble_rows(results)
     if found := results.get("host"):
         yield from _host_rows(found)
 
@@ -96,6 +99,37 @@ def _scale_rows(f: dict[str, float]) -> Iterator[Row]:
             f"{times[0]:.1f} s, then {times[1]:.1f} s; {f['other_half_changes']} others changed",
             max(times) <= 5 and not f["other_half_changes"],
         )
+
+
+def _trouble_rows(results: dict[str, Any]) -> Iterator[Row]:
+    hang = (
+        "named {named_seconds:.1f} s after its deadline, {innocents} innocents, all others shown waiting after"
+        " {all_waiting_seconds:.0f} s; {pushes} pushes, {stacks_read} stacks read; longest pause"
+        " {longest_pause_ms:.0f} ms; then {hang_cores:.2f} cores, {hang_megabytes:.0f} MB"
+    )
+    if f := results.get("hang"):
+        met = f["named_seconds"] <= 2 and f["longest_pause_ms"] <= 100 and not f["innocents"]
+        yield "A hang among 16,384 ranks", "named within 2 s; no pause over 100 ms", hang.format_map(f), met
+    if f := results.get("largest"):
+        yield (
+            f"One job of 100,000 ranks on 12,500 agents at 4 s, {f['rest'] / 60:g} min",
+            "under 1 core and 1.5 GB, no false verdict",
+            "{cores:.2f} cores, {megabytes:.0f} MB, {false_verdicts} false verdicts".format_map(f),
+            f["cores"] < 1 and f["megabytes"] < 1500 and not f["false_verdicts"],
+        )
+        met = f["named_seconds"] <= 5 and f["hang_megabytes"] < 1500 and f["hang_cores"] < 1
+        target = "named within 5 s; under 1 core and 1.5 GB"
+        yield "A hang in that job", target, hang.format_map(f), met and not f["innocents"]
+    if f := results.get("rejoin"):
+        yield (
+            "2,000 sidecars dial a monitor that has just restarted",
+            "all seen within 10 s, none called unreachable",
+            "{seconds:.1f} s; {alarms} workers called suspect or unreachable".format_map(f),
+            f["seconds"] <= 10 and not f["alarms"],
+        )
+    if f := results.get("history"):
+        measured = "{seconds:.2f} s, with {cpu_seconds:.2f} s of CPU".format_map(f)
+        yield "`availability` over 1,000,000 events", "under 1 s", measured, f["seconds"] < 1
 
 
 def _host_rows(f: dict[str, float]) -> Iterator[Row]:
@@ -132,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--seconds", type=float, default=15, help="of each CPU measurement")
-    parser.add_argument("--scale-seconds", type=float, default=600, help="at 16,384 workers")
+    parser.add_argument("--scale-seconds", type=float, default=600, help="at 16,384 and at 100,000 workers")
     parser.add_argument("--chart", type=Path, help="write the chart of cost against fleet size here, as SVG")
     options = parser.parse_args()
     if "peers" in (options.only or PARTS):
@@ -141,6 +175,10 @@ def main() -> None:
         "peers": lambda: peers(options.seconds),
         "sizes": lambda: {str(size): cost.ours(size, 8, options.seconds) for size in SIZES},
         "scale": lambda: scale.run(options.scale_seconds) | {"seconds": options.scale_seconds},
+        "hang": lambda: trouble.hang(2048, 1, options.seconds),
+        "largest": lambda: trouble.hang(12_500, 4, options.scale_seconds),
+        "rejoin": trouble.rejoin,
+        "history": trouble.availability,
         "host": lambda: footprint.library() | footprint.sidecar(4 * options.seconds),
     }
     results: dict[str, Any] = {}

@@ -5,7 +5,21 @@ import time
 
 import psutil
 
-from benchmarks.rig import FIRST_PORT, Rig, cpu, megabytes, program, rig, tally
+from benchmarks.rig import (
+    FIRST_PORT,
+    GRPC,
+    HEARTBEAT,
+    HTTP,
+    Rig,
+    cpu,
+    fetch,
+    megabytes,
+    program,
+    rig,
+    tally,
+    total,
+    until,
+)
 
 Cost = dict[str, float]
 
@@ -35,6 +49,14 @@ def ours(agents: int, workers: int, seconds: float) -> Cost:
     with rig() as made:
         fleet = made.fleet(agents, workers)
         return _measure(fleet, [made.monitor(agents, workers)], seconds)
+
+
+def accepted(sidecars: int, seconds: float) -> Cost:
+    with rig() as made:
+        monitor = made.spawn(HEARTBEAT, "monitor", "--accept", "--listen", GRPC, "--http", HTTP)
+        fleet = made.fleet(sidecars, 1, "--report-to", GRPC)
+        until(lambda: total(fetch("/metrics"), "heartbeat_worker_up{") == sidecars, every=2)
+        return _measure(fleet, [monitor], seconds)
 
 
 def consul(targets: int, seconds: float) -> Cost:
