@@ -31,6 +31,17 @@ def test_patience_has_a_ceiling_and_narrows_again():
     assert fed([2.0] + [0.001] * 120).unreachable_after(1.0) == 2.5
 
 
+def test_outages_that_pass_for_round_trips_teach_little_and_a_slow_link_is_still_learned():
+    def patience(round_trips):
+        detector = Detector()
+        for seconds in round_trips:
+            detector.answered(min(seconds, detector.longest_believable(1.0)))
+        return detector.unreachable_after(1.0)
+
+    assert patience([2, *[0.001] * 4, 4, *[0.001] * 4, 8]) < 8
+    assert patience([5.0] * 20) == 30
+
+
 def test_time_in_a_pause_counts_against_nobody():
     pauses = Pauses(0.0, period=1.0, slack=0.0)
     for now in (1.0, 2.0):

@@ -29,13 +29,17 @@ class Detector:
         faded = self._peak * _FADING
         self._peak = round_trip if round_trip > faded else faded
 
+    def longest_believable(self, timeout: float) -> float:
+        """A later answer may have waited out an outage of the path, which says nothing of the next round trip."""
+        return max(_PATH_TIMEOUTS * timeout, _PATH_MEANS * self._mean)
+
     def unreachable_after(self, timeout: float) -> float:
         least = _TIMEOUTS * timeout
         return min(max(least, _MEANS * self._mean, _PEAKS * self._peak), _WIDEST * least)
 
     def test_path_after(self, timeout: float) -> float:
         """When to ask whether the path itself is down. Never, if a reset comes about as soon."""
-        after = max(_PATH_TIMEOUTS * timeout, _PATH_MEANS * self._mean)
+        after = self.longest_believable(timeout)
         return after if after + timeout < self.unreachable_after(timeout) else math.inf
 
     def suspect_after(self, timeout: float) -> float:

@@ -97,6 +97,7 @@ class AcceptedLink(Link):
     """`is_expected` says whether a sidecar that last joined at a given time is still excused for its absence."""
 
     no_connection = CallFailure(OutageKind.LOST, "connection lost, and it has not dialled again")
+    tests_path = False
 
     def __init__(self, watched: WatchedTarget, is_expected: Callable[[float], bool]) -> None:
         self.connection: AcceptedConnection | None = None  # The latest.

@@ -43,6 +43,7 @@ class Link(ABC):
     """The source of one target's connections."""
 
     no_connection = CallFailure.of(OutageKind.TIMED_OUT)  # The failure if `connect` takes too long.
+    tests_path = True  # `refuses` tells an outage of the network from a slow target.
 
     @abstractmethod
     async def connect(self) -> Connection: ...

@@ -240,7 +240,9 @@ class Session:
         context.stats.answered(seconds)
         hooks = None if self.conversation.leaving else context.hooks
         if self._answering:
-            self._detector.answered(seconds)
+            detector, timeout = self._detector, self.conversation.tuning.ping_timeout
+            believed = seconds < timeout or self.link.tests_path
+            detector.answered(seconds if believed else min(seconds, detector.longest_believable(timeout)))
             # Not at the first answer: a peer that breaks every stream after one would be redialled in a loop.
             self._failures = 0
         else:
