@@ -21,7 +21,7 @@ STALL_TIMEOUT = 5
 LEASE = 20
 LEASE_EXIT_CODE = 75
 PATIENCE = 120.0
-FIRST_PORT = 7412
+MONITOR_PORT, FIRST_PORT = 7411, 7412
 _MONITOR_HTTP = "127.0.0.1:7511"
 
 # Name: the job's channel, and the options of `run`. The job named `agent` runs beside `heartbeat agent`.
@@ -33,6 +33,7 @@ JOBS = {
     "file": ("file", ["--watch-file", "file/checkpoints"]),
     "agent": ("library", []),
     "pool": ("pool", ["--auto"]),
+    "joined": ("library", ["--report-to", f"127.0.0.1:{MONITOR_PORT}"]),
 }
 
 
@@ -100,7 +101,8 @@ class ArmedFleet:
             },
         ]
         config = {
-            "targets": [f"127.0.0.1:{job.port}" for job in self.jobs],
+            "targets": [f"127.0.0.1:{job.port}" for job in self.jobs if job.name != "joined"],
+            "accept": True,
             "shutdown-timeout": f"{LEASE}s",
             "exit-code": LEASE_EXIT_CODE,
             "actions": {"budget": 100, "rules": rules},

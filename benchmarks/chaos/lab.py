@@ -25,6 +25,7 @@ from heartbeat.core.model.view import Event
 
 PATIENCE = 40.0
 RECOVERY = 2.0  # Two intervals.
+REDIAL = 8.0  # What a sidecar that joins may add: its backoff, and the wait for a lost SYN to be sent again.
 DAMPED = 11.0  # A flapping worker must stay well for 10 s, which is looked at each second.
 BLOCKED = 2.0  # A worker that takes this long over a step of 50 ms was held up. Every fault lasts longer.
 
@@ -42,10 +43,13 @@ class Row:
 
 
 class Lab:
-    """A worker has the name of its host. Host `b` is a bystander in every fault."""
+    """A worker has the name of its host. Host `b` is a bystander in every fault.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.row = folder, Row()
+    With `joined`, the sidecars dial the monitor.
+    """
+
+    def __init__(self, folder: Path, *, joined: bool = False) -> None:
+        self.folder, self.row, self.joined = folder, Row(), joined
         self.network = Network(folder)
         self.token = secrets.token_hex(16)
         self.daemons: dict[str, psutil.Popen] = {}
@@ -68,7 +72,7 @@ class Lab:
             self.network.add(host)
         for host, kind in hosts.items():
             self.boot(host, kind)
-        self._targets = [f"{host}.test:7411" for host in hosts]
+        self._targets = [f"{host}.test:7411" for host in hosts if hosts[host] == "server" or not self.joined]
         self._servers = {f"{host}.test:7411": host for host, kind in hosts.items() if kind == "server"}
         self.monitor()
         self.client = heartbeat.Client(
@@ -92,7 +96,7 @@ class Lab:
         self._daemon(host, "agent", "--dir", self.disk / f"records-{host}")
 
     def monitor(self) -> None:
-        self._daemon("monitor", "monitor", *self._targets)
+        self._daemon("monitor", "monitor", *self._targets, *["--accept"] * self.joined)
 
     def worker(self, host: str, *more: str, name: str = "") -> None:
         self.spawn(host, *self._worker_command(name or host), *more, name=name)
@@ -152,6 +156,7 @@ class Lab:
     def recovery(self, worker: str, within: float = PATIENCE, since: float | None = None) -> None:
         """The fault was mended just now, or at `since`."""
         self.begin(since=since)
+        within += REDIAL * self.joined
         seconds, event = self.wait(worker, "healthy", within + DAMPED)
         if "flapping" in event.flags and event.previous in FAILING:
             self.row.notes.append(f"{seconds:.1f} s to recover once `flapping`")
@@ -205,6 +210,8 @@ class Lab:
     def _daemon(self, host: str, command: str, *more: object) -> None:
         addresses = "--listen", "0.0.0.0:7411", "--http", "0.0.0.0:7511"
         files = "--token-file", self.folder / "token", "--state-dir", self.disk / f"state-{host}"
+        if self.joined and command != "monitor":
+            more = "--report-to", "monitor.test:7411", *more
         self.daemons[host] = self.spawn(host, HEARTBEAT, command, *addresses, *files, *more)
 
     def _worker_command(self, name: str) -> list[object]:

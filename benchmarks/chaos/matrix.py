@@ -27,6 +27,16 @@ FAULTS = {
     for module in (links, processes, resources)
     for fault in module.FAULTS
 }
+# These are run again with sidecars that dial their monitor, as `joined-NAME`.
+JOINED = {
+    f"joined-{name}": FAULTS[name]
+    for name in (
+        *("partition", "silent-drop", "flicker", "pings-lost", "replies-lost", "loss-5", "delay"),
+        *("kill-command", "stop-worker", "kill-run", "stop-run", "kill-agent"),
+        *("kill-monitor", "stop-monitor", "kill-host", "stop-host"),
+    )
+}
+FAULTS |= JOINED
 ALONE = "cpu"  # It would be a fault in every other fleet too.
 LONGEST = 400  # Seconds for one fault.
 STAGGER = 4.0  # Starting a fleet is most of what it costs.
@@ -46,7 +56,9 @@ def what_is_missing(names: Sequence[str]) -> str:
     if os.geteuid():
         return "it needs root, to make network namespaces: sudo make chaos"
     tools = PACKAGES | (
-        {"vde_switch": "vde-switch", "wirefilter": "vde-wirefilter"} if "delay" in names else {}
+        {"vde_switch": "vde-switch", "wirefilter": "vde-wirefilter"}
+        if {"delay", "joined-delay"} & {*names}
+        else {}
     )
     absent = {package for tool, package in tools.items() if not shutil.which(tool)}
     if any(name.startswith("clock") for name in names) and not resources.faketime_library():
@@ -66,7 +78,7 @@ def inject(name: str, folder: Path) -> None:
         if harm.is_trial(name):
             harm.run_trial(name, folder, row)
         else:
-            lab = Lab(folder)
+            lab = Lab(folder, joined=name in JOINED)
             row = lab.row
             FAULTS[name](lab)
             lab.finish()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos.armed_fleet import FIRST_PORT, JOBS, ArmedFleet
+from benchmarks.chaos.armed_fleet import FIRST_PORT, JOBS, MONITOR_PORT, ArmedFleet
 from benchmarks.chaos.network import sh
 
 Fault = Callable[[ArmedFleet], contextlib.AbstractContextManager[None]]
@@ -156,8 +156,8 @@ def end_monitor(fleet: ArmedFleet) -> Iterator[None]:
 
 @_fault
 def partition(fleet: ArmedFleet) -> Iterator[None]:
-    """No packet of the monitor's reaches a sidecar"""
-    rule = f"tcp dport {FIRST_PORT}-{FIRST_PORT + len(JOBS)} drop"
+    """No packet reaches the gRPC port of a sidecar or the monitor"""
+    rule = f"tcp dport {MONITOR_PORT}-{FIRST_PORT + len(JOBS)} drop"
     sh(
         "nft",
         "-f",

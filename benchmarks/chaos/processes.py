@@ -44,12 +44,17 @@ def stop_worker(lab: Lab) -> None:
         time.sleep(2)
 
 
+def _killed_daemon(lab: Lab) -> float:
+    """A sidecar that joined has no port that could refuse us, so it is given time to dial again."""
+    return STOPPED if lab.joined else KILLED
+
+
 def kill_run(lab: Lab) -> None:
     """kill -9 of `run`"""
     lab.start(a="run")
     lab.begin("a", "unreachable")
     lab.daemons["a"].kill()
-    lab.verdict("a", "unreachable", KILLED)
+    lab.verdict("a", "unreachable", _killed_daemon(lab))
     time.sleep(5)
     lab.kill_worker("a")  # Having checked that the orphan went on.
     lab.boot("a", "run")
@@ -62,7 +67,7 @@ def kill_agent(lab: Lab) -> None:
     for phase in PHASES:
         lab.begin("a", "unreachable")
         lab.daemons["a"].kill()
-        lab.verdict("a", "unreachable", KILLED)
+        lab.verdict("a", "unreachable", _killed_daemon(lab))
         time.sleep(3)
         lab.agent("a")
         lab.recovery("a", RECOVERY, since=lab.listening("a"))
