@@ -21,7 +21,8 @@ class Service:
         return self.client in ("celery", "rq", "dramatiq")
 
     def command(self, size: int, port: int) -> tuple[str, ...]:
-        return sys.executable, *(word.format(size=size, port=port, here=FOLDER) for word in self.line.split())
+        values = {"size": size, "port": port, "here": FOLDER, "bin": Path(sys.executable).parent}
+        return sys.executable, *(word.format_map(values) for word in self.line.split())
 
     def sender(self, *kinds: str) -> tuple[str, ...]:
         return sys.executable, str(FOLDER / "client.py"), self.client, *kinds
@@ -35,7 +36,7 @@ def redis(program: str, port: int) -> tuple[str, ...]:
     return program, "--port", str(port), "--bind", "127.0.0.1", "--save", ""
 
 
-_CELERY = "-m celery -A with_celery worker"
+_CELERY = "{bin}/celery -A with_celery worker"
 _GUNICORN = "-m gunicorn with_flask:app -b 127.0.0.1:{port} -w {size} --max-requests 30 --timeout 150"
 _UVICORN = "-m uvicorn with_fastapi:app --port {port} --no-access-log"
 
@@ -46,7 +47,7 @@ SERVICES = {
     "celery-threads": Service(_CELERY + " -P threads -c 4", "celery", "celery", "resize"),
     "celery-solo": Service(_CELERY + " -P solo", "celery", "celery", "resize"),
     "rq": Service("-m rq.cli worker --url redis://127.0.0.1:{port}", "rq", "rq", "work.work"),
-    "dramatiq": Service("-m dramatiq with_dramatiq -p {size} -t 2", "dramatiq", "dramatiq", "resize", True, True),
+    "dramatiq": Service("{bin}/dramatiq with_dramatiq -p {size} -t 2", "dramatiq", "dramatiq", "resize", True, True),
     "gunicorn-sync": Service(_GUNICORN, "gunicorn", "http", "/resize/<kind>", True, True),
     "gunicorn-gthread": Service(_GUNICORN + " --threads 4", "gunicorn", "http", "/resize/<kind>", True, True),
     "uvicorn": Service(_UVICORN, "uvicorn", "http", "/resize/{kind}"),

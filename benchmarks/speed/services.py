@@ -24,10 +24,10 @@ _ID = "3f1c9a52-7be0-4c1d-9a55-0d6e2b8c41f7"
 
 def _best(call: Callable[[], object]) -> float:
     def once() -> float:
-        began = time.perf_counter()
+        began = time.thread_time()
         for _ in range(_CALLS):
             call()
-        return time.perf_counter() - began
+        return time.thread_time() - began
 
     return min(once() for _ in range(_ROUNDS)) / _CALLS
 
@@ -41,7 +41,7 @@ def celery() -> float:
     from celery.app.trace import build_tracer
 
     app = Celery(broker="memory://")
-    task = app.task(name="resize")(lambda: None)
+    task = app.task(name="resize")(nothing)
     signals.worker_init.send(None)
     trace = build_tracer("resize", task, app=app)
     return _best(lambda: trace(_ID, (), {}, {}))
@@ -94,7 +94,7 @@ def gunicorn() -> float:
     app = Flask("app")
     app.get("/resize/<kind>")(lambda kind: "")
     config, peer = Config(), ("127.0.0.1", 1)
-    worker = SyncWorker(1, 0, [], None, 30, config, SimpleNamespace(access=nothing))
+    worker = SyncWorker(1, 0, [], None, 30, config, SimpleNamespace(access=nothing, debug=nothing))
     worker.wsgi = app
     text = f"GET /resize/ok HTTP/1.1\r\nHost: a\r\nAccept: */*\r\nX-Request-ID: {_ID}\r\n\r\n"
     request = next(RequestParser(config, iter([text.encode()]), peer))
@@ -162,7 +162,7 @@ def _in_pool_process(results: Any) -> None:
     times: list[float] = []
 
     def get() -> object:
-        times.append(time.perf_counter())
+        times.append(time.thread_time())
         return (0, 0, nothing, (), {}) if len(times) < _CALLS * _ROUNDS else None
 
     pool.worker(SimpleNamespace(get=get), SimpleNamespace(put=nothing))

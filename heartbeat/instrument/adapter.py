@@ -90,26 +90,30 @@ class Adapter:
         before: Callable[..., Any] | None,
         after: Callable[[Any, Any, BaseException | None], object] | None,
     ) -> Callable[..., Any]:
-        begin, end = self.guard(before or _nothing), self.guard(after or _nothing)
+        begin, end = before and self.guard(before), after and self.guard(after)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            token = begin(*args, **kwargs)
+            token = begin(*args, **kwargs) if begin else None
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                end(token, None, error)
+                if end:
+                    end(token, None, error)
                 raise
-            end(token, result, None)
+            if end:
+                end(token, result, None)
             return result
 
         async def wait(*args: Any, **kwargs: Any) -> Any:
-            token = begin(*args, **kwargs)
+            token = begin(*args, **kwargs) if begin else None
             try:
                 result = await original(*args, **kwargs)
             except BaseException as error:
-                end(token, None, error)
+                if end:
+                    end(token, None, error)
                 raise
-            end(token, result, None)
+            if end:
+                end(token, result, None)
             return result
 
         flags = getattr(getattr(original, "__code__", None), "co_flags", 0)
@@ -210,7 +214,3 @@ def _numbers(version: str) -> tuple[int, ...]:
 def _explain(error: Exception) -> str:
     moved = isinstance(error, AttributeError | ImportError)
     return f"{'a hook has moved' if moved else 'it failed'} ({type(error).__name__}: {error})"
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None

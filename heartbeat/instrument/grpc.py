@@ -80,7 +80,7 @@ class GrpcAdapter(ServiceAdapter):
                 loop.is_running() and asyncio.run_coroutine_threadsafe(server.stop(_UNLIMITED_GRACE), loop)
             )
         )
-        pulse = Pulse(self, "event loop", lambda: not loop.is_running())
+        pulse = Pulse(self, "event loop", lambda: not loop.is_running(), loop)
 
         def tick() -> None:
             pulse.beat()

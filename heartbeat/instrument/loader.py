@@ -97,15 +97,38 @@ class ImportHook:
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._finding: set[str] = set()
+        self._executed: set[str] = set()
         self._library: Any = None
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         under_way = name in self._waiting
         self._waiting.setdefault(name, []).append(callback)
-        if not under_way and sys.modules.get(name) is not None:
+        if under_way or (module := sys.modules.get(name)) is None:
+            return
+        spec = getattr(module, "__spec__", None)
+        if getattr(spec, "_initializing", False) and name not in self._executed:
+            self._after_initializing(spec)
+        else:
             self.imported(name)
 
+    def _after_initializing(self, spec: Any) -> None:
+        """The module is half executed, as FastAPI's is when it imports Starlette and so starts that adapter.
+
+        It is too late to stand in for its loader. The one sign of its end is that Python clears this flag.
+        """
+        kind = type(spec)
+
+        def set_attribute(_: object, name: str, value: object) -> None:
+            kind.__setattr__(spec, name, value)
+            if name == "_initializing" and not value:
+                spec.__class__ = kind
+                if spec.name in sys.modules:
+                    self.imported(spec.name)
+
+        spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+
     def imported(self, name: str) -> None:
+        self._executed.add(name)
         for callback in self._waiting.pop(name, ()):
             try:
                 callback(sys.modules[name])

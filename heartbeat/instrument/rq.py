@@ -20,7 +20,7 @@ class RqAdapter(ServiceAdapter):
         from rq import worker
         from rq.job import Job
 
-        self._working = False
+        self._working = self._spawns = False
         self._status: int | None = None  # Of the last horse.
         base = getattr(worker, "BaseWorker", worker.Worker)
         self.wrap(base if hasattr(base, "work") else worker.Worker, "work", self._start)
@@ -45,6 +45,7 @@ class RqAdapter(ServiceAdapter):
 
     def _start(self, worker: Any, *_: object, **__: object) -> None:
         self._working, self._worker = True, worker
+        self._spawns = any(kind.__name__ == "SpawnWorker" for kind in type(worker).__mro__)
         if not is_served():
             self.serve()
             # To RQ a second signal means to kill the job.
@@ -55,18 +56,25 @@ class RqAdapter(ServiceAdapter):
         return work.begin(str(job.func_name), job.id) if self._working else None
 
     def _before_horse(self, worker: Any, job: Any, *_: object) -> Any:
+        if not self._working:
+            return None
         self._status = None
-        if any(kind.__name__ == "SpawnWorker" for kind in type(worker).__mro__):
-            return self._begin(job)  # Its horse shares no memory with it, so the job is followed from here.
+        if self._spawns:  # Its horse shares no memory with it, so the job is followed from here.
+            return job, self._begin(job)
         work.lend()
-        return work.reclaim
+        return job, work.reclaim
 
     def _keep_status(self, _: object, result: Any, error: BaseException | None) -> None:
-        if result and result[1] is not None and not self._worker._stopped_job_id:
+        if self._working and result and result[1] is not None and not self._worker._stopped_job_id:
             self._status = result[1]
 
-    def _after_horse(self, finish: Any, *_: object) -> None:
+    def _after_horse(self, token: Any, *_: object) -> None:
+        if token is None:
+            return
+        job, finish = token
         if self._status:
-            finish(f"its work horse {errors.describe_exit(os.waitstatus_to_exitcode(self._status))}")
+            ending = errors.describe_exit(os.waitstatus_to_exitcode(self._status))
+            finish(death := f"its work horse {ending} in job {job.func_name}")
+            work.lost(death)
         else:
             finish(None)

@@ -11,7 +11,7 @@ import threading
 from time import monotonic
 
 from heartbeat.instrument.adapter import Adapter
-from heartbeat.worker import launchers, reporter, work
+from heartbeat.worker import awaits, launchers, reporter, work
 from heartbeat.worker.record import layout
 
 TYPE_CHECKING = False
@@ -173,11 +173,18 @@ class OpenEndedWork:
 class Pulse:
     """A loop that must keep turning, also in an idle worker. While it does not, a phase of this name is open.
 
-    Make it on the loop's thread. The phase has a learned deadline, so nothing is ended on its account.
+    Make it on the loop's thread. The phase has a learned deadline, so nothing is ended on its account. The tasks of
+    an `event_loop` that only wait for their turn meanwhile are not to blame, and are kept from stalling.
     """
 
-    def __init__(self, adapter: Adapter, name: str, excused: Callable[[], object] = lambda: False) -> None:
-        self._name, self._excused = name, excused
+    def __init__(
+        self,
+        adapter: Adapter,
+        name: str,
+        excused: Callable[[], object] = lambda: False,
+        event_loop: Any = None,
+    ) -> None:
+        self._name, self._excused, self._event_loop = name, excused, event_loop
         self._thread = threading.get_native_id()
         self._at = monotonic()
         self._phase: reporter.OpenPhase | None = None
@@ -200,9 +207,13 @@ class Pulse:
         with self._lock:
             late = monotonic() - self._at > _LATE_SECONDS
             if late and self._phase is None:
-                self._phase = work.overdue(self._name, self._thread)
+                # From its first missed turn. If a task blocks it, that began earlier and is the one to be shown.
+                self._phase = work.overdue(self._name, self._thread, self._at + REVIEW_SECONDS)
                 # The lines at which tasks await would hide the one that blocks them all.
                 self._phase.reporter.record.note(locations=[])
             elif self._phase is not None and not late:
                 work.leave(self._phase)
                 self._phase = None
+            for phase in awaits.held_up(self._event_loop) if late and self._event_loop else ():
+                if phase.timeout is None:
+                    phase.reporter.renew(phase)

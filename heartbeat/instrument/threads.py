@@ -24,6 +24,7 @@ class ThreadPoolAdapter(ServiceAdapter):
 
         self._pid = 0
         self._alone: Callable[[], bool] = lambda: False
+        self._hooks = self.guard(self._begin), self.guard(self._end)
         as_task = self.guard(self._as_task)
 
         def make(original: Any) -> Any:
@@ -36,21 +37,22 @@ class ThreadPoolAdapter(ServiceAdapter):
         self.patch(ThreadPoolExecutor, "submit", make)
 
     def _as_task(self, function: Any) -> Any:
+        if self._pid == os.getpid() and not self._alone():
+            return None
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
         code = getattr(inner, "__code__", None)
-        if code is None or errors.is_library(code.co_filename) or part_of_other_work():
+        if code is None or errors.is_library(code.co_filename):
             return None
         if self._pid != os.getpid():
-            self._pid = os.getpid()
+            self._pid, self._alone = os.getpid(), lambda: False
             # If the process reports already, what its threads do is part of that.
-            self._alone = self.serve_as_guest() if reporter.active is None else lambda: False
-            if self._alone():
-                self._open = OpenEndedWork(self)
-        if not self._alone():
-            return None
-        name, begin, end = task_name(function), self.guard(self._begin), self.guard(self._end)
+            if reporter.active is not None or part_of_other_work():
+                return None
+            self._open = OpenEndedWork(self)
+            self._alone = self.serve_as_guest()
+        name, (begin, end) = task_name(inner), self._hooks
 
         def task(*args: Any, **kwargs: Any) -> Any:
             finish = begin(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import multiprocessing
 import threading
 
@@ -85,7 +86,7 @@ class UvicornAdapter(ServiceAdapter):
             return
         if served.pulse is None:
             work.leave(served.starting)
-            served.pulse = Pulse(self, "event loop")
+            served.pulse = Pulse(self, "event loop", event_loop=asyncio.get_running_loop())
         served.pulse.beat()
         if not counter % _TICKS_PER_REVIEW:
             for request in served.open:

@@ -52,6 +52,13 @@ def frames(phase: OpenPhase) -> list[FrameType]:
     return _frames_of(entry[1]()) if entry and entry[0] is phase else []
 
 
+def held_up(loop: Any) -> list[OpenPhase]:
+    """The open phases of a blocked loop's tasks, but for the task that blocks it. Any thread may call this."""
+    running = sys.modules["asyncio.tasks"].current_task(loop)
+    followed = list(_followed.get(loop, {}).values())
+    return [phase for phase, task in followed if phase.open and task() is not running]
+
+
 def _look(loop: Any) -> None:
     phases = _followed[loop] = {
         slot: entry for slot, entry in _followed.get(loop, {}).items() if entry[0].open

@@ -291,9 +291,8 @@ class Reporter:
         self.phases = {name: place for place, name in enumerate(record.notes["phases"]) if place}
         self.numbers = Numbers(record)
         self._beats, self._marks, self._slots_used = ints[BEATS], ints[layout.MARKS], ints[layout.SLOTS_USED]
-        end = SLOTS + layout.SLOT_WORDS * self._slots_used
-        for slot in self._free_slots:
-            if slot < end:
+        for slot in range(SLOTS, SLOTS + layout.SLOT_WORDS * self._slots_used, layout.SLOT_WORDS):
+            if ints[slot] and slot in self._free_slots:
                 ints[slot] = 0
         self.renew(self.open_frame())
         if monotonic() > record.retry_at:

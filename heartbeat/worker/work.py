@@ -56,8 +56,8 @@ def phase_of(finish: Any) -> OpenPhase:
     return frame
 
 
-def overdue(name: str, thread: int) -> OpenPhase:
-    """Open a phase for another thread, whose loop has stopped turning.
+def overdue(name: str, thread: int, since: float) -> OpenPhase:
+    """Open a phase for another thread, whose loop stopped turning at that time.
 
     The loop has a history of short turns although this phase has none, so it gets a learned deadline at once, and
     not the start-up timeout.
@@ -65,7 +65,9 @@ def overdue(name: str, thread: int) -> OpenPhase:
     active = reporter.current()
     frame = OpenPhase(active)
     frame.advances = _MANY_TURNS
-    return active.open(name, None, None, thread, "", frame)
+    if active.open(name, None, None, thread, "", frame).slot:
+        active.record.floats[frame.slot + 1] = since
+    return frame
 
 
 def enter(name: str, patient: bool = False) -> OpenPhase:
@@ -122,12 +124,17 @@ def lend() -> None:
     reporter.current().lent = True
 
 
-def reclaim(error: BaseException | str | None = None) -> None:
+def reclaim(error: str | None = None) -> None:
     """That child has ended. `error` says how, if its work failed without its telling so."""
     active = reporter.current()
     active.reclaim()
     if error is not None:
         active.outcomes.count(OpenPhase(active), error, monotonic())
+
+
+def lost(how: str) -> None:
+    """A process has died that had no row of its own. This one is unhealthy for a few seconds, to tell of that."""
+    reporter.current().record.note(loss=[monotonic(), layout.clip(how, layout.TEXT_BYTES)])
 
 
 def on_register(callback: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Activity, Ending, Observation, Outcomes, PhaseTotals, Role
+from heartbeat.core.progress.endings import EXEC
 from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.pauses import Pauses
@@ -97,6 +98,19 @@ def test_a_reload_in_which_old_and_new_overlap_changes_nothing():
     assert pool.seen == {}
 
 
+def test_a_master_that_reloads_by_exec_keeps_its_childrens_rows():
+    pool = Pool()
+    pool.start_master()
+    pool.start_one("old")
+    pool.wait()
+    pool.end("old")
+    pool.change("master", ending=Ending(pool.now, True, EXEC))
+    pool.wait(2)
+    pool.start_one("new")
+    pool.wait(2)
+    assert {listing["child-1"] for listing in pool.listings} == {("old", "idle", 0)}
+
+
 def test_a_long_overlap_shows_both_and_leaves_one():
     pool = Pool()
     pool.start_one("old")
@@ -117,6 +131,18 @@ def test_a_crash_stays_until_a_successor_comes_and_counts_as_a_restart():
     pool.start_one("third")
     pool.wait()
     assert pool.listings[-1] == {"child-1": ("third", "idle", 1)}
+
+
+def test_a_crash_is_shown_although_its_successor_comes_at_once():
+    pool = Pool()
+    pool.start_one("first")
+    pool.wait()
+    pool.end("first", signal=9)
+    pool.start_one("second")
+    pool.wait(6)
+    assert [listing["child-1"] for listing in pool.listings[1:]] == (
+        [("first", "crashed", 0)] * 20 + [("second", "idle", 1)] * 4
+    )
 
 
 def test_failures_in_a_row_are_counted_across_processes():

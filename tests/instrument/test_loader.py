@@ -165,6 +165,16 @@ def test_a_hooked_module_keeps_its_own_loader(lab):
     assert output(lab, sys.executable, "-c", show) == "SourceFileLoader True"
 
 
+def test_a_module_that_is_half_executed_is_hooked_once_it_is_whole(lab):
+    half = """
+        from heartbeat.instrument import loader
+        loader.when_imported("half", lambda module: print(module.LAST, type(module.__spec__).__module__))
+        LAST = 7
+    """
+    lab.script(half, "half.py")
+    assert output(lab, sys.executable, "-c", "import half") == "7 _frozen_importlib"
+
+
 @pytest.mark.parametrize("variables", [{"HEARTBEAT_AUTO_SKIP": "rq, Pools"}, {"HEARTBEAT_AUTO": "0"}])
 def test_an_adapter_can_be_left_out(lab, variables):
     show = "import multiprocessing.pool, sys; print(any('heartbeat' in name for name in sys.modules))"

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from heartbeat.core.model.observation import Ending, Observation, Role
 
+EXEC = "replaced itself with another program"  # The record has ended, and its process goes on.
+
 _SIGHUP, _SIGINT, _SIGTERM = 1, 2, 15
 _REQUESTS_TO_END = (_SIGHUP, _SIGINT, _SIGTERM)
 

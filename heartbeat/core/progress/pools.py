@@ -5,7 +5,8 @@ finished. Its row waits a few seconds, idle, for the next child of that name, wh
 incarnation and counts: to the table and the monitor nothing has happened. If none comes, the row goes,
 unless its processes have done one job each: those come only when there is work, so it stays while their parent lives.
 
-A crash is shown as ever, and the next child of that name is a restart.
+A crash is shown as ever, and the next child of that name is a restart. Pools replace a process within moments, so
+the successor is listed only after a few seconds: until then nobody might have seen the crash.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from heartbeat.core.limits import PHASE_NAMES, WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Observation, Outcomes, PhaseTotals, Role
-from heartbeat.core.progress.endings import is_normal
+from heartbeat.core.progress.endings import EXEC, is_normal
 
 _HANDOVER = 5.0  # How long a row waits for a successor, and a successor for the row.
 _Key = tuple[str, str]  # Group and name.
@@ -37,6 +38,7 @@ class Pools:
             set()
         )  # Processes that no row shows any more. Their sources may forget them.
         self._rows: dict[str, _Row] = {}  # By the incarnation of the present process.
+        self._crashed_at: dict[_Key, float] = {}
         self._gone: dict[
             _Key, Observation
         ] = {}  # The counts of rows that went, should their names come back.
@@ -60,7 +62,9 @@ class Pools:
         present = {seen.incarnation for seen in children}
         self.replaced &= present
         self._rows = {process: row for process, row in self._rows.items() if process in present}
-        ended = {seen.incarnation for seen in observations if seen.ending}
+        self._crashed_at = {key: at for key, at in self._crashed_at.items() if now - at < _HANDOVER}
+        # Celery and Dramatiq reload by exec, and then start children of the same names.
+        ended = {seen.incarnation for seen in observations if seen.ending and seen.ending.detail != EXEC}
         by_name: dict[_Key, list[Observation]] = {}
         for seen in sorted(children, key=lambda seen: seen.started_at):
             if seen.incarnation not in self.replaced:
@@ -74,6 +78,11 @@ class Pools:
                 row.final |= over or seen.parent in ended
                 # On a reload the new process starts before the old one has ended.
                 if taken and not row.listed and not seen.ending and now - row.since < _HANDOVER:
+                    continue
+                if seen.ending and not is_normal(seen, seen.ending):
+                    if row.ended_at is None:
+                        row.ended_at = self._crashed_at[key] = now
+                elif key in self._crashed_at and not row.listed and not row.final:
                     continue
                 taken |= not seen.ending
                 if listed := self._show(key, row, seen, now):

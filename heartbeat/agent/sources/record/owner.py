@@ -12,6 +12,7 @@ from heartbeat.agent.process_state import is_stopped
 from heartbeat.agent.sources.record.reader import Damaged, RecordFile
 from heartbeat.core.limits import NAME_LENGTH, REASON_LENGTH
 from heartbeat.core.model.observation import Ending, Observation
+from heartbeat.core.progress.endings import EXEC
 from heartbeat.core.text import printable
 from heartbeat.worker.record import folder
 
@@ -89,7 +90,8 @@ class RecordOwner:
 
     def _read(self, now: float) -> Observation:
         try:
-            if not self.file.load() and self._last is not None and not self._damage:
+            unchanged = not self.file.load() and now < self.file.holds_until
+            if unchanged and self._last is not None and not self._damage:
                 self.file.unchanged_at(now)
                 return self._last
             seen, self._damage = self.file.observe(now, self.pid), ""
@@ -129,7 +131,7 @@ class RecordOwner:
         file, notes = self.file, self.file.notes
         if self.pidfd is not None and not process_state.has_ended(self.pidfd):
             if self._mappings():
-                return Ending(gone_at, True, "replaced itself with another program")
+                return Ending(gone_at, True, EXEC)
             if now - gone_at < _EXIT_WAIT:
                 return None
         code = process_state.returncode_of(self.pid, self.pidfd) if self.pid else None

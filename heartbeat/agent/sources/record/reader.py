@@ -28,6 +28,7 @@ from heartbeat.worker.record import layout
 
 _FIRST_READ = 8 * (layout.SLOTS + 16 * layout.SLOT_WORDS)
 _CLOCK_SLACK = 2.0
+_LOSS_SHOWN = 10.0
 _COUNTS = (layout.GENERATION, layout.BEATS, layout.MARKS, layout.MARKS_AT_STEP, layout.BACKLOG)
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -62,6 +63,7 @@ class Notes(Struct):
     pids: str | None = None  # which is this one.
     interpreter: int = 0  # The id of a subinterpreter.
     fault: str = ""
+    loss: tuple[float, str] | None = None  # When and how a process died that reported in this one's stead.
     rests: bool = False
     life_only: bool = False
     patient: frozenset[int] = frozenset()  # Places in `phases`.
@@ -83,6 +85,7 @@ class RecordFile:
         self.exit_code: int | None = None  # By its own account.
         self.adopted = False  # Its parent has begun to report after it did.
         self.moved = False  # Its writer has gone on in another file.
+        self.holds_until = math.inf  # Then the last observation is out of date, even if no word has changed.
         self.cells = RecordCells(descriptor)
         self._same_clock = True
         self._descriptor, self._incarnation, self._own_clock = descriptor, incarnation, own_clock
@@ -138,6 +141,9 @@ class RecordFile:
         step, beats, backlog = ints[layout.STEP], ints[layout.BEATS], ints[layout.BACKLOG]
         waits, exchanged_at = read_waits(self.cells.section) if self.cells.section else (None, 0.0)
         nonfinite, saved = notes.nonfinite, notes.checkpoint
+        self.holds_until, loss = math.inf, ""
+        if notes.loss and now < (until := self._local(notes.loss[0], now) + _LOSS_SHOWN):
+            self.holds_until, loss = until, printable(notes.loss[1], REASON_LENGTH)
         return Observation(
             incarnation=self._incarnation,
             name=notes.name,
@@ -150,7 +156,7 @@ class RecordFile:
             local_world_size=notes.local_world_size,
             lockstep=notes.lockstep,
             failure=notes.failure,
-            fault=notes.fault,
+            fault=notes.fault or loss,
             rests=notes.rests,
             expects_progress=not notes.life_only,
             expected_since=self._local(notes.starting_since, now) if notes.starting_since else None,
