@@ -24,4 +24,5 @@ class Case:
     culprit: str = ""  # The worker to be named.
     flag: str = ""  # The flag that names it, if the fault leaves the group running.
     has_line: bool = False  # Whether the fault leaves the worker at a line that can be shown.
+    leaves: str = ""  # A file that a healthy job has written by its end.
     patience: float = 45.0  # Seconds from the fault, after which it counts as missed.

@@ -1,5 +1,6 @@
 """Judges a run by what its daemons showed, and adds the runs up."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -60,9 +61,7 @@ def score(case: Case, run: dict[str, Any]) -> Score:
                 result.seconds = shown["time"] - fault["time"]
             result.sentence = sentence
             # The line must be in the sentence, which is what an alert carries.
-            result.line = (
-                result.found and fault["line"] in sentence.replace(";", " ").replace(",", " ").split()
-            )
+            result.line = result.found and fault["line"] in re.split(r"[ ;,)]", sentence)
     return result
 
 

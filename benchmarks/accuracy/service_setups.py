@@ -33,7 +33,13 @@ def environment(port: int) -> dict[str, str]:
 
 
 def redis(program: str, port: int) -> tuple[str, ...]:
-    return program, "--port", str(port), "--bind", "127.0.0.1", "--save", ""
+    return program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", "--pidfile", "redis.pid"
+
+
+def logged(folder: Path, name: str, kind: str) -> list[int]:
+    """The process of each task of this kind that has `begun` or is `done`."""
+    path = folder / f"{name}.{kind}"
+    return [int(pid) for pid in path.read_text().split()] if path.exists() else []
 
 
 _CELERY = "{bin}/celery -A with_celery worker"
@@ -54,6 +60,10 @@ SERVICES = {
     "uvicorn-workers": Service(
         _UVICORN + " --workers 2 --limit-max-requests 80 --timeout-worker-healthcheck 60",
         "uvicorn", "http", "/resize/{kind}", True, True,
+    ),
+    "gunicorn-uvicorn": Service(
+        "-m gunicorn with_fastapi:app -k uvicorn.workers.UvicornWorker -b 127.0.0.1:{port} -w {size} --timeout 150",
+        "gunicorn", "http", "/resize/{kind}", True, True,
     ),
     "grpc-sync": Service("{here}/with_grpc.py", "grpc", "grpc", "Images/Resize"),
     "grpc-aio": Service("{here}/with_grpc.py aio", "grpc", "grpc", "Images/Resize"),

@@ -76,16 +76,22 @@ class Trial:
                 self.run["error"] = f"the job ended with {codes}" + (
                     " before its fault" if case.fault else ""
                 )
-            elif not any(worker["state"] == "healthy" for worker in self._reporting_workers()):
+            elif not self._was_watched():
                 self.run["error"] = "no worker of the job was seen to be healthy"
+            elif not (self._rig.folder / case.leaves).exists():
+                self.run["error"] = f"the job ended without writing {case.leaves}"
             return True
         if now - began > _LONGEST_RUN:
             self.run["error"] = f"still running after {_LONGEST_RUN:.0f} s"
         return bool(self.run["error"])
 
-    def _reporting_workers(self) -> list[dict[str, Any]]:
-        """Where the command is the only row, nothing was watched but its life, and silence proves nothing."""
-        return [worker for shown in self.run["shown"] for worker in shown["workers"][1:]]
+    def _was_watched(self) -> bool:
+        """If the command is the only row and never idle, only its life was watched, and silence proves nothing."""
+        return any(
+            worker["state"] == "idle" or (place and worker["state"] == "healthy")
+            for shown in self.run["shown"]
+            for place, worker in enumerate(shown["workers"])
+        )
 
 
 def _address(first_port: int, number: int) -> str:

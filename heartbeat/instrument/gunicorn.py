@@ -52,10 +52,12 @@ class GunicornAdapter(ServiceAdapter):
         self._slots = {age: self._slots[age] for age in ages if age in self._slots}
         self._slots[arbiter.worker_age + 1] = next_slot(list(self._slots.values()), arbiter.num_workers)
 
-    def _loaded(self, token: Any, *_: object) -> None:
+    def _loaded(self, token: Any, _: object, error: BaseException | None) -> None:
         worker, phase = token
         work.leave(phase)
-        if any(kind.__module__ in _WATCHED_WORKERS for kind in type(worker).__mro__):
+        if isinstance(error, Exception):
+            work.dying_of(error)
+        elif any(kind.__module__ in _WATCHED_WORKERS for kind in type(worker).__mro__):
             self.every(REVIEW_SECONDS, self._review)
         elif not work.explicit():
             work.life_only(True)  # Until another adapter, such as uvicorn's, sees its requests.

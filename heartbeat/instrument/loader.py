@@ -116,7 +116,7 @@ class ImportHook:
 
         It is too late to stand in for its loader. The one sign of its end is that Python clears this flag.
         """
-        kind = type(spec)
+        kind: Any = type(spec)
 
         def set_attribute(_: object, name: str, value: object) -> None:
             kind.__setattr__(spec, name, value)

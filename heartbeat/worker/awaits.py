@@ -6,6 +6,7 @@ thread, and so says nothing while the loop is blocked, when the thread's stack h
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from contextvars import Context
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 _LOOK_EVERY = 0.5
 _MOST_LOCATIONS = 4
 _DEEPEST = 256
+_AWAITED = {
+    "cr": "cr_await",
+    "gi": "gi_yieldfrom",
+    "ag": "ag_await",
+}  # By the prefix of the frame's attribute.
+_WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 _followed: dict[
     Any, dict[int, tuple[OpenPhase, Any]]
 ] = {}  # By loop and slot: a phase, and a reference to its task.
@@ -97,12 +104,9 @@ def _frames_of(task: Any) -> list[FrameType]:
     """It goes on into a task that is awaited, the first unfinished one of a `gather`, and anyio's worker thread."""
     found: list[FrameType] = []
     while task is not None and len(found) < _DEEPEST:
-        step, before = task.get_coro(), len(found)
-        while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
-            found.append(frame)
-            step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
-        if len(found) == before:
+        if not (chain := _chain(task.get_coro())):
             break
+        found += chain
         name, values = found[-1].f_code.co_name, found[-1].f_locals
         if name == "run_sync_in_worker_thread":
             return found + _stack(getattr(values.get("worker"), "ident", 0))
@@ -114,6 +118,21 @@ def _frames_of(task: Any) -> list[FrameType]:
         task = next(
             (one for one in inner if hasattr(one, "get_coro") and one is not task and not one.done()), None
         )
+    return found
+
+
+def _chain(step: Any) -> list[FrameType]:
+    """The frames of a coroutine and of those that it awaits."""
+    found: list[FrameType] = []
+    while step is not None and len(found) < _DEEPEST:
+        # Compiled code and `async for` await through an object that gives no access to what it wraps.
+        if type(step).__name__ in _WRAPPERS:
+            step = next(iter(gc.get_referents(step)), None)
+        kind = next((kind for kind in _AWAITED if getattr(step, f"{kind}_frame", None)), None)
+        if kind is None:
+            break
+        found.append(getattr(step, f"{kind}_frame"))
+        step = getattr(step, _AWAITED[kind], None)
     return found
 
 

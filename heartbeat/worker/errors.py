@@ -12,7 +12,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_library(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen ")) or "-packages/" in file
+    installed = file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen ")) or "-packages/" in file
+    return installed or file.endswith((".pyx", ".pxi"))  # Cython's paths are those of its build.
 
 
 def describe(error: BaseException, most_bytes: int = layout.TEXT_BYTES) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import monotonic
 
-from heartbeat.worker import family, reporter
+from heartbeat.worker import errors, family, reporter
 from heartbeat.worker.open_phase import OpenPhase, partial, ref
 from heartbeat.worker.record import layout
 
@@ -106,6 +106,11 @@ def join_pool(number: int | None = None, name: str | None = None) -> None:
     # An explicit call may have registered it first, as the application was imported.
     if changes := family.into_pool(record.notes, number, name):
         record.note(**changes)
+
+
+def dying_of(error: Exception) -> None:
+    """The framework has caught this error, and will turn it into an exit code that says less."""
+    reporter.current().record.note(error=errors.describe(error), error_at=errors.place(error))
 
 
 def expect_end() -> None:

@@ -141,3 +141,9 @@ def test_stacks_name_the_rank_when_beats_tie(lab):
     daemon = lab.daemon("run", "--group=job", "--stall-timeout=3s", "--", *job)
     daemon.wait_for("rank-0", "waiting", waiting_for=["rank-1"])
     until(lambda: "at job.py:6; 2 ranks waiting" in daemon.status()["groups"][0]["summary"], daemon.describe)
+
+
+def test_a_thread_that_waits_for_its_broker_is_not_located_at_another_threads_line():
+    packages = f"{LIB}/site-packages"
+    loop = thread(f"{packages}/redis/connection.py", f"{packages}/celery/worker/loops.py")
+    assert locate([loop, thread(USER, STARTED, id=2)], 1, 1) == "loops.py:2"

@@ -111,6 +111,15 @@ def test_a_master_that_reloads_by_exec_keeps_its_childrens_rows():
     assert {listing["child-1"] for listing in pool.listings} == {("old", "idle", 0)}
 
 
+def test_a_server_with_steady_short_requests_is_healthy_and_then_idle():
+    pool = Pool()
+    pool.start_one("server")
+    for done in range(1, 20):
+        pool.change("server", progress_at=pool.now, outcomes=Outcomes(done))
+        assert pool.wait(0.5)["child-1"].state == "healthy"
+    assert pool.wait(2)["child-1"].state == "idle"
+
+
 def test_a_long_overlap_shows_both_and_leaves_one():
     pool = Pool()
     pool.start_one("old")

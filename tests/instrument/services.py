@@ -40,17 +40,18 @@ class RunningService:
     def complete(self, count):
         wanted = len(self.log("done", "ok")) + count
         self.send(*["ok"] * count)
-        until(lambda: len(self.log("done", "ok")) >= wanted, self.run.describe, 150)
+        until(lambda: len(self.log("done", "ok")) >= wanted, self.run.describe, 90)
 
     def log(self, name, kind):
-        """The process of each task of this kind that has `begun` or is `done`."""
-        path = self.folder / name
-        lines = path.read_text().splitlines() if path.exists() else []
-        return [int(line.split()[1]) for line in lines if line.startswith(kind + " ")]
+        return service_setups.logged(self.folder, name, kind)
 
-    def fault_line(self):
+    def strike(self, kind):
+        """Send a task that goes wrong. The result is its id, and the line at which it did."""
         path = self.folder / "fault.json"
-        return until(lambda: json.loads(path.read_text())["line"], self.run.describe)
+        path.unlink(missing_ok=True)
+        (self.folder / "release").unlink(missing_ok=True)
+        task = self.send(kind).stdout.readline().strip()
+        return task, until(lambda: json.loads(path.read_text())["line"], self.run.describe)
 
     def worker(self, state):
         def found():

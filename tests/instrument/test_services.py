@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import heartbeat
 from tests.harness import need_module, until
 from tests.instrument.services import RunningService, side_by_side
 
@@ -51,34 +52,59 @@ def ordinary_work_raises_nothing(service):
     assert service.alarms() == []
     assert [(w["restarts"], w["flags"]) for w in workers.values()] == [(0, [])] * len(workers)
     assert series(service) <= 2 * early
-    assert not any(key.startswith("adapter off") for w in workers.values() for key in w["attributes"])
+    assert [item for w in workers.values() for item in w["attributes"].items() if "off" in item[0]] == []
 
 
 def a_hang_gives_the_task_and_its_line(service):
     service.complete(20)  # A deadline is learned from the first few.
-    task = service.send("hang").stdout.readline().strip()
-    line = service.fault_line()
+    task, line = service.strike("hang")
     stalled = service.worker("stalled")
     assert (stalled["phase"], stalled["attributes"].get("task", "")) == (service.setup.phase, task)
     service.run.wait_for(stalled["name"], "stalled", location=line)
     (service.folder / "release").touch()
     at_rest(service)
+    assert {event.worker for event in service.alarms() if event.worker} == {stalled["name"]}
+
+
+def a_blocked_event_loop_is_seen(service):
+    _, line = service.strike("block")
+    stalled = service.run.wait_for(service.worker("stalled")["name"], "stalled", location=line)
+    assert stalled["phase"] in (service.setup.phase, "event loop")
+    (service.folder / "release").touch()
+    at_rest(service)
+
+
+def a_silent_broker_is_not_rest(service):
+    service.redis.send_signal(signal.SIGSTOP)
+    service.run.wait_for("job", "stalled", phase="broker connection")
+    service.redis.send_signal(signal.SIGCONT)
+    service.run.wait_for("job", "idle")
 
 
 def a_killed_child_is_told(service):
-    service.send("die")
-    until(lambda: any("SIGKILL" in event.reason for event in service.events()), service.run.describe)
+    service.strike("die")
+    if service.name == "dramatiq":  # Its master then exits, and the sidecar with it.
+        assert service.run.process.wait(90)
+        service.start()
+    until(lambda: any("killed by SIGKILL" in e.reason for e in service.alarms()), service.run.describe)
+    if service.name == "multiprocessing":
+        reason = service.run.wait_for("job", "unhealthy")["reason"]
+        assert reason == "it waits for a task of a pool process that was killed by SIGKILL"
 
 
 def a_drain_loses_no_task(service):
-    service.send("slow")
+    """The task in hand is finished. Those that a queue's worker has fetched ahead go to the next worker."""
+    queued = 12 * service.setup.needs_redis
+    wanted = len(service.log("done", "ok")) + queued
+    service.send("slow", *["ok"] * queued)
     until(lambda: service.log("begun", "slow"), service.run.describe)
-    done = service.lab.cli(
-        "shutdown", "--server", service.run.address, "--group", service.name, "--grace", "150s"
-    )
-    assert done.returncode == 0, done.stderr
+    with heartbeat.Client(service.run.address) as client:
+        client.shutdown(group=service.name, grace=150)
     assert service.run.process.wait(90) == 0, service.run.log.read_text()
     assert len(service.log("done", "slow")) == 1
+    if queued:
+        service.start()
+        until(lambda: len(service.log("done", "ok")) == wanted, service.run.describe, 90)
 
 
 @pytest.mark.parametrize(
@@ -96,14 +122,19 @@ def test_a_working_day(lab, modules, names):
 
     def day(name):
         service = RunningService(lab, name)
+        setup = service.setup
         ordinary_work_raises_nothing(service)
         a_hang_gives_the_task_and_its_line(service)
-        if service.setup.client != "pool":  # A pool has no warm shutdown to ask for.
+        if name in ("uvicorn", "grpc-aio"):
+            a_blocked_event_loop_is_seen(service)
+        if name == "celery-threads":
+            a_silent_broker_is_not_rest(service)
+        if setup.needs_redis:
             a_drain_loses_no_task(service)
-        if service.setup.has_children or name == "rq":
-            if service.setup.client != "pool":
-                service.start()
-                service.complete(4)
+        if setup.has_children or name == "rq":
             a_killed_child_is_told(service)
+        if setup.client in ("http", "grpc"):  # A pool has no warm shutdown to ask for.
+            at_rest(service)
+            a_drain_loses_no_task(service)
 
-    side_by_side(day, os.environ.get("ONLY", names).split())
+    side_by_side(day, names.split())

@@ -159,3 +159,30 @@ def test_a_thread_that_was_meant_to_go_on_dies(stage, work, told):
     assert stage.one().fault == "its thread consumer died of OSError: gone at <string>:10" * told
     worker.run("start(heartbeat.beat)")
     assert stage.one().fault == ""
+
+
+def test_a_hung_await_is_located_inside_a_generator_and_behind_a_wrapper(stage):
+    source = """
+        import asyncio, heartbeat
+
+        async def rows():
+            await asyncio.Event().wait()
+            yield
+
+        async def query():
+            async for _ in rows():
+                pass
+
+        class Compiled:
+            def __await__(self):
+                return query().__await__()
+
+        async def main():
+            with heartbeat.phase("request"):
+                await Compiled()
+
+        asyncio.run(main())
+    """
+    stage.lab.spawn(*stage.lab.script(source))
+    located = until(lambda: [a.location for w in stage.all().values() for a in w.activities if a.location])
+    assert located == ["job.py:5"]

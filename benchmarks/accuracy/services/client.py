@@ -38,8 +38,8 @@ def http(kinds):
         request = urllib.request.Request(
             f"http://127.0.0.1:{PORT}/resize/{kind}", headers={"X-Request-ID": name}
         )
-        # A server that is replacing a process may drop a connection that it has not begun to serve.
-        for _ in range(100 if kind == "ok" else 1):
+        # A server that is starting, or replacing a process, may drop a connection that it has not begun to serve.
+        for _ in range(600 if kind == "ok" else 1):
             with contextlib.suppress(OSError), direct.open(request, timeout=170):
                 break
             time.sleep(0.1)

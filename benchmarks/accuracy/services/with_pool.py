@@ -27,5 +27,6 @@ if __name__ == "__main__":
     else:
         spawning = multiprocessing.get_context("spawn")
         with ThreadPoolExecutor(size) if which == "threads" else ProcessPoolExecutor(size, spawning) as pool:
+            list(pool.map(time.sleep, [0] * size))  # It starts a process only when it has none to spare.
             for kind in kinds():
                 pool.submit(work, kind).exception()

@@ -13,13 +13,15 @@ import time
 
 def work(kind):
     _begin(kind)
-    while kind == "hang" and not os.path.exists("release"):
+    while kind in ("hang", "block") and not os.path.exists("release"):
         _mark_fault() or time.sleep(0.5)
     time.sleep(_seconds(kind))
     return _end(kind)
 
 
 async def work_in_loop(kind):
+    if kind == "block":
+        return work(kind)
     _begin(kind)
     while kind == "hang" and not os.path.exists("release"):
         _mark_fault() or await asyncio.sleep(0.5)
@@ -47,8 +49,8 @@ def _end(kind):
 
 
 def _log(name, kind):
-    with open(name, "a") as file:
-        file.write(f"{kind} {os.getpid()}\n")
+    with open(f"{name}.{kind}", "a") as file:
+        file.write(f"{os.getpid()}\n")
 
 
 def _mark_fault():

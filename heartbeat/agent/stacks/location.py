@@ -19,6 +19,8 @@ _JOINS_CHILD = re.compile(
     r"/torch/multiprocessing/spawn\.py|/multiprocessing/(process|popen_\w+)\.py|/subprocess\.py"
 )
 _WAITS_FOR_CHILD = re.compile(r"/(?:torch/utils/data/|multiprocessing/|concurrent/futures/|subprocess\.py)")
+# A thread that is stuck there waits for no other thread, so their lines say nothing about it.
+_TALKS_TO_SERVER = re.compile(r"/(?:socket|ssl)\.py$|-packages/(?:redis|valkey|kombu|amqp|celery|rq)/")
 
 
 def locate(threads: Sequence[Thread], pid: int, stuck: int) -> str:
@@ -34,7 +36,8 @@ def locate(threads: Sequence[Thread], pid: int, stuck: int) -> str:
     inside = itertools.takewhile(lambda frame: not is_users(frame), first)
     waits_for_child = any(_WAITS_FOR_CHILD.search(frame.file) for frame in inside)
     stacks = [*children, first] if waits_for_child else [first]
-    stacks += [thread.frames for thread in own[1:]] + children
+    if not (first and own[0].id == stuck and _TALKS_TO_SERVER.search(first[0].file)):
+        stacks += [thread.frames for thread in own[1:]] + children
     frame = next(filter(is_users, itertools.chain(*stacks)), None) or _in_installed_program(first)
     return f"{PurePath(frame.file).name}:{frame.line}" if frame else ""
 

@@ -15,7 +15,7 @@ from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.deadline import Gaps
 from heartbeat.core.progress.endings import is_normal
 from heartbeat.core.progress.numeric import NumericHealth, Plateau
-from heartbeat.core.progress.outcomes import only_fails
+from heartbeat.core.progress.outcomes import between_tasks, only_fails
 from heartbeat.core.progress.pace import Pace, is_detour
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.saved_stall import SavedStall
@@ -102,7 +102,7 @@ class Judge:
             self._stall = SavedStall(
                 seen.incarnation, progress_at, self._since, found.seconds, found.deadline
             )
-        self._pace.note(seen, now, idle=ruling.state is State.IDLE)
+        self._pace.note(seen, now, idle=ruling.state is State.IDLE or between_tasks(seen, now))
         if ruling.state in _AT_REST:
             self._pace.interrupt()
         self.stuck_thread = self._silence.activity.thread if self._silence else 0
@@ -167,6 +167,8 @@ class Judge:
         if not seen.expects_progress or seen.role is Role.LAUNCHER:
             return _Ruling(State.HEALTHY, "alive")
         if silence is None:
+            if between_tasks(seen, now):
+                return _Ruling(State.HEALTHY, "making progress")
             return _Ruling(State.IDLE, "waiting for work")
         if seen.progress_at is None and not rests(seen):
             return _Ruling(State.STARTING, "no progress yet")

@@ -193,7 +193,9 @@ def _owing(seen: Observation) -> list[Activity]:
     if busy := [activity for activity in seen.activities if not activity.idle]:
         return busy
     if seen.backlog > 0:
-        first = seen.activities[0] if seen.activities else Activity("idle", progress_at)
+        # Where a framework hands out the work, a thread in `idle()` only watches the queue, and is not the stuck one.
+        own_loop = seen.activities and not seen.rests
+        first = seen.activities[0] if own_loop else Activity("idle", progress_at, thread=seen.pid)
         return [
             Activity(first.phase, max(progress_at, seen.backlog_since), first.timeout, True, first.thread)
         ]
