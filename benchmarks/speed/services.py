@@ -1,7 +1,7 @@
 """What `--auto` adds to the start of a Python, and to a task or request: `python -m benchmarks.speed.services`.
 
 An empty task goes through the framework's own code with and without the adapter, but through no socket, whose noise
-would drown the difference. Each figure is the best of many short rounds, which other load disturbs least.
+would drown the difference. Each figure is CPU time, and the best of many short rounds, which other load disturbs least.
 """
 
 import asyncio
@@ -17,8 +17,10 @@ from unittest import mock
 
 from benchmarks.rig import HERE, rig
 from heartbeat.instrument import loader
+from heartbeat.worker import reporter
+from heartbeat.worker.record import layout
 
-_CALLS, _ROUNDS, _TURNS = 20, 300, 3
+_CALLS, _ROUNDS, _TURNS = 20, 300, 7
 _ID = "3f1c9a52-7be0-4c1d-9a55-0d6e2b8c41f7"
 
 
@@ -29,7 +31,17 @@ def _best(call: Callable[[], object]) -> float:
             call()
         return time.thread_time() - began
 
-    return min(once() for _ in range(_ROUNDS)) / _CALLS
+    seconds = min(once() for _ in range(_ROUNDS)) / _CALLS
+    _check_counted(_CALLS * _ROUNDS)
+    return seconds
+
+
+def _check_counted(calls: int) -> None:
+    """An adapter that is off, or that passes these calls by, would look cheap."""
+    if any(hasattr(f, "_heartbeat_hook") for f in sys.meta_path):
+        counted = reporter.active.record.ints[layout.WORK_COMPLETED] if reporter.active else 0
+        if counted < calls:
+            raise AssertionError(f"the adapter counted {counted} of {calls} tasks")
 
 
 def nothing(*_: object, **__: object) -> None:
@@ -166,6 +178,7 @@ def _in_pool_process(results: Any) -> None:
         return (0, 0, nothing, (), {}) if len(times) < _CALLS * _ROUNDS else None
 
     pool.worker(SimpleNamespace(get=get), SimpleNamespace(put=nothing))
+    _check_counted(len(times) - 1)
     results.put(min(later - earlier for earlier, later in zip(times, times[_CALLS:], strict=False)) / _CALLS)
 
 
@@ -234,4 +247,9 @@ def rows(found: dict[str, float]) -> list[tuple[str, str, str, bool]]:
 
 
 if __name__ == "__main__":
-    print(ADAPTERS[sys.argv[1]]() if sys.argv[1:] else "\n".join(map(str, rows(run()))))
+    if sys.argv[1:]:
+        print(ADAPTERS[sys.argv[1]]())
+    else:
+        print("| Figure | Target | Measured | Met |\n|---|---|---|---|")
+        for figure, target, measured, met in rows(run()):
+            print(f"| {figure} | {target} | {measured} | {'yes' if met else '**no**'} |")

@@ -93,7 +93,13 @@ class Adapter:
         begin, end = before and self.guard(before), after and self.guard(after)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            token = begin(*args, **kwargs) if begin else None
+            token = None
+            if before and self.on:  # As `guard` does. This runs for each request, and the call would show.
+                try:
+                    token = before(*args, **kwargs)
+                except Exception as error:
+                    reraise_if_from_handler(error)
+                    self.failed(error)
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:

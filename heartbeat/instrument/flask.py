@@ -13,10 +13,11 @@ class FlaskAdapter(Adapter):
     versions = ("2.2", "4")
 
     def install(self) -> None:
-        self.wrap(flask.Flask, "full_dispatch_request", _name)
+        current_request = flask.request._get_current_object  # The proxy is slow.
+
+        def name(*_: object) -> None:
+            if rule := current_request().url_rule:
+                requests.route(rule.rule)
+
+        self.wrap(flask.Flask, "full_dispatch_request", name)
         self.wrap(flask.Flask, "handle_exception", lambda *args: requests.failed(args[-1]))
-
-
-def _name(*_: object) -> None:
-    if rule := flask.request.url_rule:
-        requests.route(rule.rule)

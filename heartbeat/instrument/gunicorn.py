@@ -5,6 +5,7 @@ Its own hooks belong to the configuration, which a SIGHUP replaces and the user 
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -39,7 +40,7 @@ class GunicornAdapter(ServiceAdapter):
         self.wrap(
             Worker, "load_wsgi", lambda worker: (worker, work.enter("start-up", patient=True)), self._loaded
         )
-        self.wrap(wsgi, "create", after=_keep_response)
+        self.patch(wsgi, "create", _keeping_response)
         self.when_imported(_WATCHED_WORKERS[0], lambda module: self._hook(module.SyncWorker, 2))
         self.when_imported(_WATCHED_WORKERS[1], lambda module: self._hook(module.ThreadWorker, 1))
 
@@ -63,18 +64,18 @@ class GunicornAdapter(ServiceAdapter):
             work.life_only(True)  # Until another adapter, such as uvicorn's, sees its requests.
 
     def _hook(self, worker: type, position: int) -> None:
-        self.wrap(worker, "handle_request", lambda *args: self._begin(args[position]), self._end)
+        def begin(*args: Any) -> Request:
+            request_id = ""
+            for name, value in args[position].headers:
+                if name == "X-REQUEST-ID":
+                    request_id = value
+            request = Request(request_id)
+            request.thread = threading.get_ident()
+            requests.current.set(request)
+            self._open.add(request)
+            return request
 
-    def _begin(self, message: Any) -> Request:
-        request_id = ""
-        for name, value in message.headers:
-            if name == "X-REQUEST-ID":
-                request_id = value
-        request = Request(request_id)
-        request.thread = threading.get_ident()
-        requests.current.set(request)
-        self._open.add(request)
-        return request
+        self.wrap(worker, "handle_request", begin, self._end)
 
     def _end(self, request: Request, _: object, error: BaseException | None) -> None:
         self._open.discard(request)
@@ -121,9 +122,17 @@ def _innermost(error: BaseException) -> Any:
     return trace and trace.tb_frame
 
 
-def _keep_response(_: object, result: Any, error: BaseException | None) -> None:
-    if result is not None and (request := requests.current.get()):
-        request.response = result[0]
+def _keeping_response(create: Any) -> Any:
+    """This runs for each request and cannot fail, so it goes without the cost of a guard."""
+
+    @functools.wraps(create)
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        made = create(*args, **kwargs)
+        if (request := requests.current.get()) and type(made) is tuple and made:
+            request.response = made[0]
+        return made
+
+    return keep
 
 
 def _tell_exits(arbiter: Any) -> None:

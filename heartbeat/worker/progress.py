@@ -253,9 +253,7 @@ class Reporter:
 
     def rename(self, frame: OpenPhase, name: str) -> None:
         frame.phase = self.phases.get(name) or self.learn_phase(name)
-        frame.word = (
-            layout.pack_slot(frame.phase, frame.thread, frame.timeout) | frame.word & layout.HAS_TASK_ID
-        )
+        frame.word = frame.word & ~layout.PHASE_BITS | frame.phase << 1
         if frame.slot and not frame.children:
             self.record.ints[frame.slot] = frame.word
 

@@ -104,6 +104,7 @@ NAME_LENGTH = 200  # In characters.
 _pack_head = struct.Struct("=II").pack
 _THREAD_MASK = 2**22 - 1  # Linux has no larger id.
 _LONGEST_TIMEOUT_MS = 2**33 - 1
+PHASE_BITS = 127 << 1  # Of a slot's packed word.
 HAS_TASK_ID = -(2**63)  # The highest bit of a slot's packed word, which makes the word negative.
 
 
@@ -185,4 +186,4 @@ def clip(text: str, most_bytes: int) -> str:
     text = text[:most_bytes]
     if not text.isprintable():
         text = "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
-    return text.encode()[:most_bytes].decode(errors="ignore")
+    return text if text.isascii() else text.encode()[:most_bytes].decode(errors="ignore")
