@@ -23,7 +23,7 @@ from heartbeat.core.model.observation import Ending, Observation, Position
 from heartbeat.core.model.stacks import Frame
 from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import Tuning
-from heartbeat.core.progress.deadline import NOTABLE_GAP
+from heartbeat.core.progress.deadline import NOTABLE_GAP, SHORTEST_DEADLINE
 from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.table import WorkerTable
@@ -127,7 +127,7 @@ class PagingJob:
         """One rank pauses and the other waits. Returns whether the job stalled, and when each monitor paged."""
         began, stalled, paged = self.now, False, dict[float, float]()
         slow, end = self._random.randrange(2), began + pause.seconds
-        while (wait := self._until_next_look()) + self.now < end:
+        while (wait := self._until_next_look(slow)) + self.now < end:
             self.now += wait
             self._look(began, slow)
             self._read_signs(slow, pause.usage)
@@ -142,8 +142,11 @@ class PagingJob:
         self._look(end)
         return stalled, paged
 
-    def _until_next_look(self) -> float:
-        return max(0.5, min(report.deadline - LEAD - report.silence for report in self._table.reports))
+    def _until_next_look(self, slow: int) -> float:
+        if self._table.entries["job", f"rank-{slow}"].judge.work_signs:
+            return 1.0
+        silence = self._table.reports[slow].silence
+        return max(0.5, SHORTEST_DEADLINE - LEAD - silence, silence / 10)
 
     def _replace_agent(self) -> None:
         self._table, self._agents = WorkerTable(JudgeSettings(), HOUR), self._agents + 1

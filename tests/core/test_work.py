@@ -112,6 +112,15 @@ def test_work_that_can_be_seen_lengthens_the_deadline_only_if_it_comes_every_few
     assert report.deadline == pytest.approx(120, abs=1)
 
 
+def test_rare_work_within_a_learned_deadline_does_not_raise_it_further():
+    bench = Watched()
+    bench.loop(600)
+    bench.pause(8)
+    deadline = bench.loop(60).deadline
+    bench.pause(deadline - 10, WRITING)
+    assert bench.loop(10).deadline == deadline > 30
+
+
 def test_work_that_turns_into_a_spin_stalls():
     bench = Watched()
     bench.pause(60, BUSY, LAYERS)

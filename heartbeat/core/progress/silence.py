@@ -73,7 +73,7 @@ class Silences:
             if silence.seconds >= SHORTEST_DEADLINE - LEAD and self._may_be_working(silence, seen):
                 which = activity.thread or seen.pid, _last_moved(activity, seen)
                 signs = self.work_signs[which] = earlier_signs.get(which) or WorkSigns(which[0])
-                silence = self._allow_for_work(silence, signs, now)
+                silence = self._allow_for_work(silence, signs, _is_unusual(silence, seen), now)
             # Operations with peers can break a gap into pieces. The longest piece is the one to learn.
             piece = (silence, seen.position.in_collective)
             self._open[key] = (
@@ -91,7 +91,8 @@ class Silences:
         if silence.seconds > self._startup_timeout or len(self.work_signs) >= _MOST_READ:
             return False
         # With no deadline of its own yet, a rank can still be held to one by the peers that wait for it.
-        if not (silence.seconds >= silence.deadline - LEAD if silence.learned else seen.lockstep):
+        near = silence.seconds >= silence.deadline - LEAD or _is_unusual(silence, seen)
+        if not (near if silence.learned else seen.lockstep):
             return False
         if _waits_for_peers(seen):
             return False
@@ -101,9 +102,9 @@ class Silences:
         sharing = sum(other.thread == activity.thread for other in seen.activities) > 1
         return not sharing and not (on_main and others_went_on)
 
-    def _allow_for_work(self, silence: Silence, signs: WorkSigns, now: float) -> Silence:
+    def _allow_for_work(self, silence: Silence, signs: WorkSigns, unusual: bool, now: float) -> Silence:
         """While a thread is plainly working, its deadline is the start-up timeout."""
-        signs.overdue = silence.overdue if silence.learned else silence.seconds > SHORTEST_DEADLINE
+        signs.overdue = silence.overdue if silence.learned and not unusual else silence.seconds > SHORTEST_DEADLINE
         if signs.overdue and (work := signs.sign(now)):
             return silence._replace(deadline=max(silence.deadline, self._startup_timeout), work=work)
         return silence
@@ -162,6 +163,11 @@ class Silences:
         # A few different phases in a row are a start-up, not yet a loop.
         rounds = max([seen.position.beats, *(totals.completed for totals in seen.phases.values())])
         return rounds - 1 if seen.phases else max(rounds - 1, self._watched.get("", 0))
+
+
+def _is_unusual(silence: Silence, seen: Observation) -> bool:
+    """A rare pause is read even within its deadline. Else each would be learned, and make room for a longer one."""
+    return silence.seconds > _RARE * _mean_gap(silence.activity, seen)
 
 
 def _last_moved(activity: Activity, seen: Observation) -> float:
