@@ -38,7 +38,7 @@ groups:
             )
             unless on (job, instance) heartbeat_fleet_event == 1
           )
-        for: 15s
+        for: 1m
         labels:
           severity: warning
         annotations: *from_the_incident
