@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.accuracy import replay
 from benchmarks.accuracy.case import Case
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.score import Score, score, tables
@@ -48,6 +49,7 @@ def main() -> int:
     parser.add_argument("--results", type=Path, default=HERE.parent / "build/accuracy", help="a folder")
     parser.add_argument("--resume", action="store_true", help="run only the cases that have no result there")
     parser.add_argument("--list", action="store_true", help="print the names and run nothing")
+    parser.add_argument("--record", type=Path, metavar="FOLDER", help="keep what the agents saw, for replay")
     options = parser.parse_args()
     cases = [case for name, case in CASES.items() if re.search(options.pattern, name)]
     if not cases:
@@ -59,7 +61,12 @@ def main() -> int:
     results.mkdir(parents=True, exist_ok=True)
 
     def one(case: Case) -> Score:
-        return _announce((options.resume and kept(case, results)) or run(case, results))
+        result = _announce((options.resume and kept(case, results)) or run(case, results))
+        if options.record and not result.error:
+            fault = json.loads((results / f"{case.name}.json").read_text()).get("fault")
+            recording = replay.gather(sorted(results.glob(f"{case.name}.*.jsonl")), fault)
+            replay.save(recording, options.record / f"{case.name}{replay.SUFFIX}")
+        return result
 
     with ThreadPoolExecutor(options.at_once) as pool:
         scores = list(pool.map(one, cases))
