@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.accuracy.case import Case
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.score import Shown, score
@@ -109,8 +111,10 @@ def main(name: str, results: Path) -> None:
         rig.env["TMPDIR"] = folder
         trial = Trial(CASES[name], rig, results)
         trial.watch()
+        # The agents go first, so that they record nothing of the clean-up. The rest ends with this process.
         for process in rig.processes:
-            rig.end(process)
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         logs = [log.read_text(errors="replace") for log in sorted(rig.folder.glob("*.log"))]
         (results / f"{name}.log").write_text("\n".join(logs))
         (results / f"{name}.json").write_text(json.dumps(trial.run))

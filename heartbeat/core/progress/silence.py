@@ -104,7 +104,8 @@ class Silences:
 
     def _allow_for_work(self, silence: Silence, signs: WorkSigns, unusual: bool, now: float) -> Silence:
         """While a thread is plainly working, its deadline is the start-up timeout."""
-        signs.overdue = silence.overdue if silence.learned and not unusual else silence.seconds > SHORTEST_DEADLINE
+        usual = silence.learned and not unusual
+        signs.overdue = silence.overdue if usual else silence.seconds > SHORTEST_DEADLINE
         if signs.overdue and (work := signs.sign(now)):
             return silence._replace(deadline=max(silence.deadline, self._startup_timeout), work=work)
         return silence
