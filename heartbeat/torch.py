@@ -29,7 +29,7 @@ Model = TypeVar("Model")
 
 _DEEPEST_OUTPUT = 4
 _WATCHED_PARAMETERS = 8  # Several, since some may get no gradient.
-_probes: "weakref.WeakKeyDictionary[Any, _Probe]" = weakref.WeakKeyDictionary()
+_hooked: "weakref.WeakKeyDictionary[Any, _ModelHooks]" = weakref.WeakKeyDictionary()
 _training = (
     threading.local()
 )  # Has `rank` in a thread that runs a model. Other threads' waits hold up no step.
@@ -45,9 +45,9 @@ def attach(model: Model) -> Model:
         raise TypeError(f"attach() takes a torch.nn.Module, not a {type(model).__name__}")
     wrappers = (m for m in model.modules() if isinstance(m, torch.nn.parallel.DistributedDataParallel))
     module = next(wrappers, model)
-    if module not in _probes:
-        others = [probe for probe in _probes.values() if probe.rank.reporter is reporter.active]
-        _probes[module] = _Probe(module, others[0].rank if others else StepMarks())
+    if module not in _hooked:
+        others = [hooks for hooks in _hooked.values() if hooks.rank.reporter is reporter.active]
+        _hooked[module] = _ModelHooks(module, others[0].rank if others else StepMarks())
     return model
 
 
@@ -108,7 +108,7 @@ class _BufferSync:
         return functools.partial(type(module)._sync_buffers, module)
 
 
-class _Probe:
+class _ModelHooks:
     def __init__(self, module: Any, rank: StepMarks) -> None:
         self.rank = rank
         self._reporter = rank.reporter
@@ -193,7 +193,7 @@ class _Probe:
 
     def _step(self) -> None:
         if not self._counts_steps:
-            self._counts_steps = not any(p._counts_steps for p in _probes.values() if p.rank is self.rank)
+            self._counts_steps = not any(p._counts_steps for p in _hooked.values() if p.rank is self.rank)
         if self._counts_steps:
             self.rank.step()
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from heartbeat.core.model.tuning import MinUp, Tuning
 from heartbeat.core.model.view import Kind
-from tests.core.test_membership import World, rank, report
+from tests.core.world import World, rank, report
 
 
 def tuned(**tuning):

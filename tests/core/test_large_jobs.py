@@ -9,7 +9,7 @@ from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Kind
 from heartbeat.core.model.waits import NO, Channel, Waits
 from heartbeat.core.progress.large_jobs import LARGE_JOB, can_wait_for_a_ping, plainly_waits
-from tests.core.test_membership import World, rank, report
+from tests.core.world import World, rank, report
 
 HOSTS, ON_HOST = 64, 8
 RANKS = HOSTS * ON_HOST

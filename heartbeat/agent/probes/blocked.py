@@ -11,7 +11,7 @@ import psutil
 
 from heartbeat.agent.probes.base import Probe, Probed
 from heartbeat.agent.probes.kernel_files import text_of
-from heartbeat.agent.probes.system_calls import Wait, wait_of
+from heartbeat.agent.probes.system_calls import KernelWait, wait_of
 from heartbeat.agent.process_state import STATE, stat_of
 from heartbeat.core.model.cause import BLOCKED, UNKILLABLE, Cause
 from heartbeat.core.model.states import State
@@ -71,7 +71,7 @@ def _waits(worker: Probed) -> list[str]:
     return [*waits, _sentence(own, "")] if own else waits
 
 
-def _sentence(wait: Wait, who: str) -> str:
+def _sentence(wait: KernelWait, who: str) -> str:
     return f"{who}blocked {wait.what}"
 
 

@@ -40,12 +40,12 @@ _WAITING_LOCKS = (fcntl.F_SETLKW, 38)  # The second is F_OFD_SETLKW.
 _LONGEST_PATH = 200
 
 
-class Wait(NamedTuple):
+class KernelWait(NamedTuple):
     what: str  # Follows "blocked": "reading /data/shard-7".
     on_a_process: bool = False  # A pipe, a local socket or a child: how processes wait for each other.
 
 
-def wait_of(pid: int, thread: int, *, uninterruptible: bool = False) -> Wait | None:
+def wait_of(pid: int, thread: int, *, uninterruptible: bool = False) -> KernelWait | None:
     """None if the thread runs, sleeps, or waits for something without a name."""
     wait = None
     words = text_of(f"/proc/{pid}/task/{thread}/syscall").split()
@@ -56,26 +56,28 @@ def wait_of(pid: int, thread: int, *, uninterruptible: bool = False) -> Wait | N
         return wait
     function = text_of(f"/proc/{pid}/task/{thread}/wchan").strip("0\n")
     state = f"uninterruptible, in {function}" if function else "uninterruptible"
-    return Wait(f"{wait.what if wait else 'in the kernel'} ({state})")
+    return KernelWait(f"{wait.what if wait else 'in the kernel'} ({state})")
 
 
-def _describe(pid: int, call: str, first: int, second: int) -> Wait | None:
+def _describe(pid: int, call: str, first: int, second: int) -> KernelWait | None:
     if call == "wait4":
         child = first if 0 < first < 2**22 else 0
-        return Wait(f"waiting for its child {_process(child)}" if child else "waiting for a child", True)
+        return KernelWait(
+            f"waiting for its child {_process(child)}" if child else "waiting for a child", True
+        )
     if call in ("path", "path at"):
         path = os.fsdecode(
             _memory(pid, first if call == "path" else second, _LONGEST_PATH).partition(b"\0")[0]
         )
-        return Wait(f"accessing {path or _descriptor(pid, first)[0]}")
+        return KernelWait(f"accessing {path or _descriptor(pid, first)[0]}")
     if call == "flock" or (call == "fcntl" and second in _WAITING_LOCKS):
-        return Wait(f"on a lock of {_descriptor(pid, first)[0]}{_lock_holder(pid, first)}")
+        return KernelWait(f"on a lock of {_descriptor(pid, first)[0]}{_lock_holder(pid, first)}")
     if call == "poll" and second == 1:  # How Python waits on a socket that has a timeout.
         call, (first,) = "waiting on", struct.unpack("i", _memory(pid, first, 4))
     elif call in ("poll", "fcntl"):
         return None
     name, local = _descriptor(pid, first)
-    return Wait(f"{call} {name}", local)
+    return KernelWait(f"{call} {name}", local)
 
 
 def _descriptor(pid: int, number: int) -> tuple[str, bool]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.distributed import distributed_c10d as c10d
 
-from heartbeat.instrument.torch.links import Link, Links
-from heartbeat.instrument.torch.recorder import Backlog, Counts, Recorder, parse_status
+from heartbeat.instrument.torch.links import Direction, Links
+from heartbeat.instrument.torch.recorder import Backlog, Counts, FlightRecorder, parse_status
 from heartbeat.instrument.torch.source_line import current_line
 from heartbeat.worker import channels
 from heartbeat.worker.channels import Channel
@@ -43,7 +43,7 @@ class Groups:
         self.device_is_behind = self.stands_still = False
         self._links = links
         self._groups: dict[str, _Group] = {}
-        self._recorders: dict[str, Recorder] = {}
+        self._recorders: dict[str, FlightRecorder] = {}
         self._live: set[tuple[str, int | None]] = set()
         self._settled_text = self._parsed_text = b""
         self._settled: dict[int, Counts] = {}
@@ -85,11 +85,11 @@ class Groups:
 
         found = [self._collectives(reading, line) for reading in readings if reading.entered]
         # The oldest unfinished transfer of each link, and its line.
-        oldest: dict[Link, tuple[int, str]] = {}
+        oldest: dict[Direction, tuple[int, str]] = {}
         for reading in readings:
             backlog = self._backlog(reading)
             for source, destination, called_at in reversed(backlog.transfers if backlog else ()):
-                link = Link(reading.group, source, destination)
+                link = Direction(reading.group, source, destination)
                 oldest[link] = (oldest.get(link, (links.get(link, 0) + 1,))[0] - 1, called_at or line)
         for waiter, transfer in waiting.items():
             if transfer is not None:
@@ -111,7 +111,7 @@ class Groups:
 
     def _read_backend(self, name: str, kind: str, backend: Any) -> _Reading:
         if kind not in self._recorders:
-            self._recorders = {**self._recorders, kind: Recorder(kind)}
+            self._recorders = {**self._recorders, kind: FlightRecorder(kind)}
         recorder, links = self._recorders[kind], self._links
         entered = backend._get_sequence_number_for_group()
         status, number = recorder.status(), recorder.id_of(name, backend)
@@ -156,7 +156,7 @@ class Groups:
             name, group.members, entered, completed, oldest.operation, oldest.shape, oldest.location or line
         )
 
-    def _transfers(self, link: Link, entered: int, oldest: tuple[int, str] | None) -> Channel:
+    def _transfers(self, link: Direction, entered: int, oldest: tuple[int, str] | None) -> Channel:
         ranks = self._groups[link.group].ranks
         source, destination = ranks[link.source], ranks[link.destination]
         name, members = f"{link.group}:{source}>{destination}", channels.members((source, destination))

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from heartbeat.instrument.torch.training import End
 
 
-class Link(NamedTuple):
+class Direction(NamedTuple):
     """One direction between two ranks, as they are numbered within the group."""
 
     group: str
@@ -26,31 +26,35 @@ class Link(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    link: Link
+    link: Direction
     number: int  # From 1, on that link.
 
 
 class Links:
     def __init__(self) -> None:
-        self.entered: Counter[Link] = Counter()
+        self.entered: Counter[Direction] = Counter()
         self.waiting: dict[int, Transfer | None] = {}  # By thread. None where it waits for a collective.
         # By group: how much of gloo's sequence number is not collectives. It differs from rank to rank.
         self.surplus: Counter[str] = Counter()
         self.in_barrier: dict[str, int] = {}  # By group: the sequence number as `monitored_barrier` began.
         self._transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
-        self._from_anyone: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+        self._from_anyone: weakref.WeakKeyDictionary[Any, Direction] = weakref.WeakKeyDictionary()
 
     def send(self, group: Any, /, *args: Any, **kwargs: Any) -> End:
         peer = args[1] if len(args) > 1 else kwargs["dstRank"]
-        return self._enter(Link(group.group_name, group.rank(), peer), args[0] if args else kwargs["tensors"])
+        return self._enter(
+            Direction(group.group_name, group.rank(), peer), args[0] if args else kwargs["tensors"]
+        )
 
     def recv(self, group: Any, /, *args: Any, **kwargs: Any) -> End:
         peer = args[1] if len(args) > 1 else kwargs["srcRank"]
-        return self._enter(Link(group.group_name, peer, group.rank()), args[0] if args else kwargs["tensors"])
+        return self._enter(
+            Direction(group.group_name, peer, group.rank()), args[0] if args else kwargs["tensors"]
+        )
 
     def recv_anysource(self, group: Any, /, *args: Any, **kwargs: Any) -> End:
         """It is counted once it is known whom it came from."""
-        link = Link(group.group_name, -1, group.rank())
+        link = Direction(group.group_name, -1, group.rank())
 
         def end(work: Any, error: BaseException | None) -> None:
             if work is not None:
@@ -81,7 +85,7 @@ class Links:
 
         return end
 
-    def _enter(self, link: Link, tensors: Any) -> End:
+    def _enter(self, link: Direction, tensors: Any) -> End:
         # Before the call: NCCL's first transfer on a link blocks in it until the peer has come.
         self.entered[link] += 1
         transfer, thread = Transfer(link, self.entered[link]), threading.get_ident()

@@ -39,7 +39,7 @@ class Backlog(NamedTuple):
     transfers: list[tuple[int, int, str]]  # Source, destination and line of each, the oldest first.
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(self, backend: str) -> None:
         self._on_device = backend != "gloo"
         function = _FUNCTIONS.get(backend, "")
