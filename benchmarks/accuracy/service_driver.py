@@ -58,9 +58,7 @@ def _faulty(service: Service, fault: str) -> None:
         Path("fault.new").write_text(json.dumps({"time": time.monotonic(), "line": ""}))
         os.replace("fault.new", "fault.json")
     elif fault == "fail":
-        for _ in range(40):
-            _send(service, fault).wait()
-            time.sleep(0.5)
+        _send(service, *[fault] * 60).wait()
     else:
         _send(service, fault).wait()
 

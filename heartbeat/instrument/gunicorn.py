@@ -36,7 +36,12 @@ class GunicornAdapter(ServiceAdapter):
         self.wrap(Arbiter, "start", self._start_master)
         self.wrap(Arbiter, "spawn_worker", self._choose_slot)
         self.wrap(Arbiter, "reap_workers", _tell_exits)
-        self.wrap(Worker, "init_process", lambda worker: self.serve_in_pool(self._slots.get(worker.age)))
+        self.wrap(
+            Worker,
+            "init_process",
+            lambda worker: self.serve_in_pool(self._slots.get(worker.age)),
+            _tell_error,
+        )
         self.wrap(
             Worker, "load_wsgi", lambda worker: (worker, work.enter("start-up", patient=True)), self._loaded
         )
@@ -53,12 +58,10 @@ class GunicornAdapter(ServiceAdapter):
         self._slots = {age: self._slots[age] for age in ages if age in self._slots}
         self._slots[arbiter.worker_age + 1] = next_slot(list(self._slots.values()), arbiter.num_workers)
 
-    def _loaded(self, token: Any, _: object, error: BaseException | None) -> None:
+    def _loaded(self, token: Any, *_: object) -> None:
         worker, phase = token
         work.leave(phase)
-        if isinstance(error, Exception):
-            work.dying_of(error)
-        elif any(kind.__module__ in _WATCHED_WORKERS for kind in type(worker).__mro__):
+        if any(kind.__module__ in _WATCHED_WORKERS for kind in type(worker).__mro__):
             self.every(REVIEW_SECONDS, self._review)
         elif not work.explicit():
             work.life_only(True)  # Until another adapter, such as uvicorn's, sees its requests.
@@ -133,6 +136,11 @@ def _keeping_response(create: Any) -> Any:
         return made
 
     return keep
+
+
+def _tell_error(token: object, result: object, error: BaseException | None) -> None:
+    if isinstance(error, Exception):
+        work.dying_of(error)
 
 
 def _tell_exits(arbiter: Any) -> None:

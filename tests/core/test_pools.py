@@ -1,5 +1,7 @@
 """Children and their parents, from observations to the table, on simulated time."""
 
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from heartbeat.agent.poller import Poller
@@ -120,6 +122,16 @@ def test_a_server_with_steady_short_requests_is_healthy_and_then_idle():
     assert pool.wait(2)["child-1"].state == "idle"
 
 
+def test_the_work_of_a_process_that_comes_and_goes_beside_the_rows_own_is_counted():
+    pool = Pool()
+    pool.start_one("lasting", outcomes=Outcomes(1))
+    for job in range(3):
+        pool.start_one(f"p{job}", outcomes=Outcomes(1))
+        pool.end(f"p{job}")
+        assert pool.wait()["child-1"].work_completed == 2 + job
+    assert {listing["child-1"][0] for listing in pool.listings} == {"lasting"}
+
+
 def test_a_long_overlap_shows_both_and_leaves_one():
     pool = Pool()
     pool.start_one("old")
@@ -194,9 +206,9 @@ def test_a_parent_that_waits_for_a_killed_child_tells_of_that_death():
     pool.end("one", signal=9)
     pool.wait()
     pool.start_one("replacement")
-    assert pool.wait(11)["master"].reason.endswith(
-        "11 s ago its child child-1 died in phase resize: signal 9"
-    )
+    master, death = pool.wait(11)["master"], "its child child-1 died in phase resize: signal 9"
+    assert master.reason.endswith(f"11 s ago {death}")
+    assert [cause.sentence for cause in master.causes] == [death]  # The group's sentence quotes that.
 
 
 def test_after_sighup_an_exit_with_an_error_is_a_crash():
@@ -218,3 +230,17 @@ def test_a_subinterpreter_is_not_merged_into_the_command():
     other = Observation(incarnation="7-b", name="app-interpreter-1", role=Role.CHILD, started_at=2, pid=7)
     merged = Merger().merge([command], [main, other], 3)
     assert [(seen.name, seen.step) for seen in merged] == [("app", 40), ("app-interpreter-1", None)]
+
+
+@given(st.lists(st.lists(st.integers(0, 3), max_size=4), max_size=8))
+def test_no_work_is_lost_in_whatever_order_the_ends_of_one_job_processes_are_learned(looks):
+    """Before each look some processes start, and the end of each is learned so many looks later."""
+    pool, ends = Pool(), []
+    for look, delays in enumerate([*looks, [], [], []]):
+        for delay in delays:
+            pool.start_one(f"p{len(ends)}", outcomes=Outcomes(1))
+            ends.append(look + delay)
+        for process in (process for process, end in enumerate(ends) if end == look):
+            pool.end(f"p{process}")
+        reports = pool.wait()
+    assert sum(report.work_completed for report in reports.values()) == len(ends)

@@ -77,7 +77,7 @@ def test_work_recycling_and_rest_are_quiet_and_a_hang_is_not(lab, service):
 
     most = {}
     send(21, 0.01)
-    until(lambda: completed() == 21, run.describe, 120)
+    until(lambda: completed() == 21, run.describe, 90)
     time.sleep(4)  # Past the deadline, at which nothing is to happen.
     with heartbeat.Client(run.address) as client:
         states = {event.state for event in client.events(follow=False, after=0)}

@@ -40,6 +40,7 @@ def _begin(kind):
         _mark_fault()
         os.kill(os.getpid(), signal.SIGKILL)
     if kind == "fail":
+        time.sleep(0.5)
         raise _mark_fault() or ValueError("cannot decode")
 
 

@@ -15,6 +15,7 @@ BLOCKED = "blocked"
 UNKILLABLE = "unkillable"
 GPU = "gpu"
 LINK = "link"
+CHILD = "child"
 SLOW_PHASE = "slow_phase"
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import to_builtins
 
 from heartbeat.core.limits import REASON_LENGTH
+from heartbeat.core.model.cause import CHILD, Cause
 from heartbeat.core.model.observation import Activity, Ending, Observation, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, Flag, State
@@ -202,6 +203,7 @@ class Judge:
         if moved_at is not None and seen.exchanged_at is not None:
             moved_at = max(moved_at, seen.exchanged_at)
         still = ruling.state in _AT_REST or (silence is not None and silence.seconds >= STANDSTILL)
+        lost = seen.lost_child if ruling.state is State.STALLED else None
         untimed = silence is not None and not (silence.learned or silence.declared or silence.work)
         return Report(
             name=seen.name,
@@ -245,6 +247,7 @@ class Judge:
             checkpoint_step=checkpoint.step if checkpoint else None,
             checkpoint_age=max(now - checkpoint.at, 0.0) if checkpoint else None,
             attributes=_attributes(seen, shown),
+            causes=(Cause(CHILD, f"its child {lost[1]}"),) if lost else (),
         )
 
 

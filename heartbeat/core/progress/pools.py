@@ -98,16 +98,17 @@ class Pools:
             if left and self._gives_way(left[-1]):
                 before = left.pop()
                 theirs = self._retire(before)
-                row.incarnation, row.earlier, row.listed = (
-                    theirs.incarnation,
-                    _total(theirs, before),
-                    theirs.listed,
-                )
+                inherited = _total(theirs, before)
+                row.earlier = _sum(inherited, row.earlier) if row.earlier else inherited
+                row.incarnation, row.listed = theirs.incarnation, theirs.listed
             elif not row.listed and row.earlier is None:
                 row.earlier = self._gone.pop(key, None)
             left.append(seen)
         if len(left) > 1 and not left[-2].ending and self._gives_way(left[-1]):
-            self._retire(left.pop())  # It came and went while the one before it lives on.
+            # It came and went while the one before it lives on, or has yet to be told dead. Its work counts there.
+            passing = left.pop()
+            counts, row = _total(self._retire(passing), passing), self._rows[left[-1].incarnation]
+            row.earlier = _total(row, replace(counts, started_at=left[-1].started_at))
         return left
 
     def _gives_way(self, seen: Observation) -> bool:
@@ -134,9 +135,10 @@ class Pools:
 
 def _total(row: _Row, seen: Observation) -> Observation:
     """The present process as its row shows it. Deadlines are learned only from phases that have run a few times."""
-    earlier = row.earlier
-    if earlier is None:
-        return seen
+    return replace(_sum(row.earlier, seen), incarnation=row.incarnation) if row.earlier else seen
+
+
+def _sum(earlier: Observation, seen: Observation) -> Observation:
     phases = dict(earlier.phases)
     for name, own in seen.phases.items():
         if name in phases or len(phases) < PHASE_NAMES:
@@ -144,7 +146,6 @@ def _total(row: _Row, seen: Observation) -> Observation:
             phases[name] = PhaseTotals(before.completed + own.completed, before.seconds + own.seconds)
     return replace(
         seen,
-        incarnation=row.incarnation,
         started_at=earlier.started_at,
         progress_at=earlier.progress_at if seen.progress_at is None else seen.progress_at,
         phases=phases,

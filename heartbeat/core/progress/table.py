@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from heartbeat.core import limits
-from heartbeat.core.model.cause import Cause
+from heartbeat.core.model.cause import CHILD, Cause, bounded
 from heartbeat.core.model.observation import Observation, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, STUCK, State
@@ -132,7 +132,8 @@ class WorkerTable:
         self._drop([entry for entry in self.entries.values() if self._expired(entry, now)])
         for entry in self.entries.values() if self.causes else ():
             if entry.report and (causes := self.causes.get((entry.incarnation, entry.report.state))):
-                entry.report = replace(entry.report, causes=causes)
+                own = (cause for cause in entry.report.causes if cause.kind == CHILD)
+                entry.report = replace(entry.report, causes=bounded((*own, *causes)))
         self.reports = [_aged(e, e.report, now) for e in self.entries.values() if e.report is not None]
         essences = [report.essence() for report in self.reports]
         if essences != self._essences or not self.revision:
