@@ -19,7 +19,7 @@ import psutil
 from benchmarks.accuracy.case import Case
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.score import Shown, score
-from benchmarks.rig import HEARTBEAT, Rig, fetch
+from benchmarks.rig import HEARTBEAT, Rig, fetch, until
 
 _POLL = 0.2
 _LONGEST_RUN = 420.0  # Until the fault, or the end of a healthy job.
@@ -45,6 +45,8 @@ class Trial:
             options = (*_listen(number), "--auto", "--group=job", *case.options)
             self._jobs.append(rig.spawn(HEARTBEAT, "run", *options, "--", *command, env=env))
         if several:
+            # A target that does not listen yet is rightly shown as unreachable.
+            until(lambda: all(fetch("/healthz", _address(9500, number)) for number in self._daemons[1:]))
             rig.spawn(HEARTBEAT, "monitor", *_listen(0), *(_address(9400, n) for n in self._daemons[1:]))
 
     def watch(self) -> None:
