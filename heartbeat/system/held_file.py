@@ -61,7 +61,7 @@ class HeldFile:
                 self._save()
             self.missing_at = -math.inf if self._is_saved() else math.inf
         while not self._closed.wait(_CHECK_EVERY):
-            if self._is_saved():
+            if self._is_saved() and not self._is_misplaced():
                 continue
             was_saved, self.missing_at = self.missing_at < math.inf, math.inf
             try:
@@ -81,10 +81,20 @@ class HeldFile:
         except OSError:
             return False
 
+    def _is_misplaced(self) -> bool:
+        """Readers look in /tmp only for as long as the user's own runtime folder cannot be used."""
+        try:
+            return self.path != held_path(self._kind, self._address)
+        except UsageError:
+            return True
+
     def _save(self) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
+            if self.path is not None and self._is_saved():
+                with contextlib.suppress(OSError):
+                    self.path.unlink()
             self._let_go()
             path = held_path(self._kind, self._address)
             path.parent.mkdir(mode=0o700, exist_ok=True)

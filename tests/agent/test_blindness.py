@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from heartbeat.agent.sources.notify.source import NotifySource
-from heartbeat.rpc.tokens import automatic_token
+from heartbeat.rpc.tokens import AutomaticToken, automatic_token
+from heartbeat.system import held_file
 from heartbeat.v1 import heartbeat_pb2 as pb
 from tests.agent.jobs import Caller, actions, alive, written
 from tests.agent.watching import Watching
@@ -114,6 +115,19 @@ def test_a_removed_token_is_saved_again_and_holds_the_dead_man_timer_meanwhile(l
     shutil.rmtree(tokens)
     until(lambda: automatic_token(sidecar.address) == token)
     assert sidecar.workers()["job"]["state"] == "healthy"
+
+
+def test_a_token_goes_back_to_a_runtime_folder_that_was_away(lab, monkeypatch):
+    place = Path(lab.env["XDG_RUNTIME_DIR"])
+    monkeypatch.setattr(held_file, "runtime_dir", lambda: place)
+    own, token = place, AutomaticToken("127.0.0.1:1")
+    try:
+        (spare := lab.folder / "spare").mkdir()
+        for place in spare, own:  # noqa: B007
+            until(lambda: automatic_token("127.0.0.1:1") == token.token())
+        assert not list(spare.glob("tokens/*"))
+    finally:
+        token.close()
 
 
 @linux
