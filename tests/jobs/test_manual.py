@@ -1,0 +1,198 @@
+"""The commands of the README and of docs/start, run as they are written."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.harness import ROOT, missing, need, until
+from tests.jobs.conftest import _loopback_only
+
+README = (ROOT / "README.md").read_text()
+START = ROOT / "docs/start"
+RECIPES = dict(re.findall(r"^### (.+)\n\n```sh\n(.+)\n```", (START / "recipes.md").read_text(), re.M))
+
+# For each recipe: its adapter, and the program that its command names, unless examples/unmodified has that.
+PROGRAMS = {
+    "PyTorch": ("torch", None, ""),
+    "Hugging Face Trainer": ("transformers", None, ""),
+    "Accelerate": ("accelerate", "loop.py", """
+        import time, torch
+        from accelerate import Accelerator
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+        while not time.sleep(0.05):
+            accelerator.backward(model(torch.ones(4)).square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    """),
+    "Lightning": ("lightning", "fit.py", """
+        import time, lightning, torch
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 1)
+            def training_step(self, batch):
+                time.sleep(0.05)
+                return self.layer(batch).square().sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.01)
+        alone = lightning.pytorch.plugins.environments.LightningEnvironment()
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, plugins=alone)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9999, 4)))
+    """),
+    "Celery": ("celery", None, ""),
+    "RQ": ("rq", None, ""),
+    "Dramatiq": ("dramatiq", "actors.py", "import dramatiq; work = dramatiq.actor(lambda: None, actor_name='work')"),
+    "gunicorn": ("gunicorn", "shop.py", "import flask; app = flask.Flask('shop')"),
+    "uvicorn": ("uvicorn", "api.py", "import fastapi; app = fastapi.FastAPI()"),
+    "grpcio": ("grpc", "server.py", """
+        import concurrent.futures, grpc
+        server = grpc.server(concurrent.futures.ThreadPoolExecutor())
+        server.add_insecure_port("127.0.0.1:50051")
+        server.start()
+        server.wait_for_termination()
+    """),
+    "Pools": ("pools", None, ""),
+}  # fmt: skip
+
+
+def blocks(text):
+    return re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)
+
+
+class Terminal:
+    """The manual's commands use the default ports, so they get a network namespace."""
+
+    def __init__(self, lab):
+        self.lab, self.log = lab, lab.folder / "terminal.log"
+        self.enter = _loopback_only(lab) or missing("a network namespace")
+        lab.env |= {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+        lab.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "C_FORCE_ROOT": "1"}
+        shutil.copytree(ROOT / "examples", lab.folder / "examples")
+        shutil.copytree(ROOT / "examples/unmodified", lab.folder, dirs_exist_ok=True)
+
+    def start(self, script):
+        with self.log.open("a") as log:
+            return self.lab.spawn(*self.enter, "bash", "-ec", script, stdout=log, stderr=log)
+
+    def run(self, script):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        return self.lab.spawn(*self.enter, "bash", "-ec", script, **pipes).communicate(timeout=45)[0]
+
+    def workers(self):
+        return json.loads(self.run("curl -sf --noproxy '*' 127.0.0.1:7511/api/v1/status") or "{}").get(
+            "workers", []
+        )
+
+    def until(self, condition):
+        """Wait until some worker is so. Each look starts processes, so they are further apart than usual."""
+        until(lambda: any(map(condition, self.workers())) or time.sleep(0.25), self.story, 120)
+
+    def story(self):
+        return f"{self.run('heartbeat status')}\n{self.log.read_text()[-4000:]}"
+
+    def hangs_at(self, sentence):
+        (self.lab.folder / "hang").touch()
+        self.until(lambda worker: worker["state"] == "stalled" and worker["location"])
+        until(lambda: re.search(sentence, self.run("heartbeat status")), self.story)
+
+
+@pytest.fixture
+def terminal(lab):
+    need("curl")
+    return Terminal(lab)
+
+
+def start_recipe(terminal, title):
+    adapter, name, source = PROGRAMS[title]
+    if adapter != "pools" and importlib.util.find_spec(adapter) is None:
+        missing(f"the Python package {adapter}")
+    if name:
+        terminal.lab.script(source, name)
+    if adapter in ("celery", "rq", "dramatiq"):
+        terminal.start(f"exec {need('redis-server')} --bind 127.0.0.1 --save ''")
+        until(lambda: "Ready to accept" in terminal.log.read_text(), terminal.log.read_text)
+    sidecar = terminal.start(f"exec {RECIPES[title]}")
+    terminal.until(lambda worker: adapter in worker["attributes"].get("adapters", ""))
+    return sidecar
+
+
+def test_each_framework_of_the_readme_has_a_recipe_that_is_run():
+    commands = re.findall(r"^\| .* \| `(.+)` \|$", README, re.M)
+    assert len(commands) == len(RECIPES)
+    for command, recipe in zip(commands, RECIPES.values(), strict=True):
+        assert recipe.partition(" -- ")[2].startswith(command)
+    assert RECIPES.keys() == PROGRAMS.keys()
+    assert blocks(README)[0] == RECIPES["PyTorch"] + "\n"
+
+
+@pytest.mark.slow
+def test_the_first_screen_gives_its_verdict(terminal):
+    start_recipe(terminal, "PyTorch")
+    terminal.until(lambda worker: worker["name"] == "rank-1" and (worker["step"] or 0) > 5)
+    shown = re.search(r"^STALLED .*", README, re.M)[0]
+    terminal.hangs_at(re.sub(r"train\\-\w+|node1|14", r"\\S+", re.escape(shown)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["Hugging Face Trainer", "Accelerate", "Lightning"])
+def test_a_training_recipe_shows_steps_and_loss(terminal, title):
+    start_recipe(terminal, title)
+    terminal.until(lambda worker: (worker["step"] or 0) > 1 and "loss" in worker["numbers"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["Celery", "RQ", "Dramatiq", "gunicorn", "uvicorn", "grpcio"])
+def test_a_service_recipe_is_idle_and_drains(terminal, title):
+    sidecar = start_recipe(terminal, title)
+    terminal.until(lambda worker: worker["state"] == "idle")
+    if title == "Celery":
+        assert terminal.start("python tasks.py 4").wait(45) == 0, terminal.story()
+        terminal.until(lambda worker: worker["work_completed"])
+    terminal.run(f"heartbeat shutdown --group {terminal.workers()[0]['group']} --grace 5m")
+    if title == "RQ":  # Its own exit takes another minute now and then, also without Heartbeat.
+        until(lambda: "warm shut down requested" in terminal.log.read_text(), terminal.story)
+    else:
+        assert sidecar.wait(45) == 0, terminal.story()
+
+
+@pytest.mark.slow
+def test_the_recipe_for_pools_and_the_commands_for_troubleshooting(terminal):
+    start_recipe(terminal, "Pools")
+    terminal.until(lambda worker: worker["work_completed"])
+    (commands,) = blocks((START / "troubleshooting.md").read_text())
+    assert terminal.start(commands).wait(45) == 0, terminal.story()
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_with_a_page_and_an_incident(terminal):
+    page = (START / "tutorial.md").read_text()
+    install, *steps = blocks(page)
+    assert "pip install ." in install  # tests/project/test_package.py does that.
+    shell = terminal.start("".join(steps) + "wait")
+    until(lambda: shell.poll() is not None, terminal.story, 120)
+    printed = terminal.log.read_text()
+    assert shell.returncode == 0, printed
+    shown = re.search(r"^PAGE .* stuck in resize for", page, re.M)[0]
+    assert re.search(re.sub(r"2|node1", r"\\S+", shown) + r".* at resize.py:10.*#incident=\w", printed), (
+        printed
+    )
+    assert "PAGE Resolved: images" in printed
+    assert "Ended: images" in printed
+
+
+@pytest.mark.slow
+def test_the_readme_joins_a_sidecar_to_a_monitor(terminal):
+    token, monitor, sidecar, status = blocks(README)[1].replace("monitor-host", "127.0.0.2").splitlines()
+    assert terminal.start(token).wait(45) == 0
+    terminal.start(f"exec {monitor}")
+    until(lambda: terminal.run(status), terminal.story)
+    terminal.start(f"exec {sidecar}")
+    until(lambda: "Adapters: celery" in terminal.run(status), terminal.story)
