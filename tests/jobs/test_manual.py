@@ -43,8 +43,8 @@ PROGRAMS = {
                 return self.layer(batch).square().sum()
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), lr=0.01)
-        alone = lightning.pytorch.plugins.environments.LightningEnvironment()
-        trainer = lightning.Trainer(accelerator="cpu", logger=False, plugins=alone)
+        from lightning.pytorch.plugins.environments import LightningEnvironment
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, plugins=LightningEnvironment())
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9999, 4)))
     """),
     "Celery": ("celery", None, ""),
