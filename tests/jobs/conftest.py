@@ -24,6 +24,12 @@ def torchrun(lab):
     return command
 
 
+@pytest.fixture
+def loopback_only(lab):
+    """Each call gives the start of a command that runs in another new network namespace."""
+    return lambda: _loopback_only(lab)
+
+
 def _loopback_only(lab):
     """The start of a command that runs in a new network namespace; empty if this user can make none."""
     make, enter = (

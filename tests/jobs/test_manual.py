@@ -12,7 +12,6 @@ import time
 import pytest
 
 from tests.harness import ROOT, missing, need, until
-from tests.jobs.conftest import _loopback_only
 
 README = (ROOT / "README.md").read_text()
 START = ROOT / "docs/start"
@@ -70,11 +69,14 @@ def blocks(text):
 class Terminal:
     """The manual's commands use the default ports, so they get a network namespace."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, enter):
         self.lab, self.log = lab, lab.folder / "terminal.log"
-        self.enter = _loopback_only(lab) or missing("a network namespace")
+        self.enter = enter or missing("a network namespace")
         lab.env |= {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
         lab.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "C_FORCE_ROOT": "1"}
+        lab.env["PET_LOCAL_ADDR"] = (
+            "127.0.0.1"  # For torchrun: the host's name may lead out of the namespace.
+        )
         shutil.copytree(ROOT / "examples", lab.folder / "examples")
         shutil.copytree(ROOT / "examples/unmodified", lab.folder, dirs_exist_ok=True)
 
@@ -105,9 +107,9 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(lab):
+def terminal(lab, loopback_only):
     need("curl")
-    return Terminal(lab)
+    return Terminal(lab, loopback_only())
 
 
 def start_recipe(terminal, title):
