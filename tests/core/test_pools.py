@@ -141,6 +141,19 @@ def test_a_long_overlap_shows_both_and_leaves_one():
     assert [(name, report.restarts) for name, report in pool.wait().items()] == [("child-1", 0)]
 
 
+def test_an_old_process_that_is_killed_after_a_long_overlap_gives_up_its_row():
+    pool = Pool()
+    pool.start_one("old")
+    pool.wait()
+    pool.start_one("new")
+    assert sorted(pool.wait(30)) == ["child-1", "child-1.2"]
+    pool.end("old", signal=9)
+    assert pool.wait()["child-1"].state == "crashed"
+    assert [(name, r.state, r.restarts) for name, r in pool.wait(6).items()] == [("child-1", "idle", 1)]
+    pool.poller.request_stop([pool.table.reports[0].incarnation])
+    assert pool.asked == {"new"}
+
+
 def test_a_crash_stays_until_a_successor_comes_and_counts_as_a_restart():
     pool = Pool()
     pool.start_one("first")

@@ -72,7 +72,7 @@ class Pools:
                 by_name.setdefault((seen.group, seen.name), []).append(seen)
         shown = [seen for seen in observations if seen.role is not Role.CHILD]
         for key, namesakes in by_name.items():
-            taken = False
+            taken = crashes = False
             for seen in self._hand_over(key, namesakes):
                 row = self._rows[seen.incarnation]
                 row.final |= over or seen.parent in ended
@@ -82,7 +82,11 @@ class Pools:
                 if seen.ending and not is_normal(seen, seen.ending):
                     if row.ended_at is None:
                         row.ended_at = self._crashed_at[key] = now
-                elif key in self._crashed_at and not row.listed and not row.final:
+                        crashes = True
+                elif key in self._crashed_at and not row.final and (crashes or not row.listed):
+                    if row.listed:
+                        # After a long overlap it has a suffixed name. Only a newcomer can take the crashed row.
+                        row.incarnation, row.listed = f"{row.incarnation}+", False
                     continue
                 taken |= not seen.ending
                 if listed := self._show(key, row, seen, now):
@@ -135,7 +139,8 @@ class Pools:
 
 def _total(row: _Row, seen: Observation) -> Observation:
     """The present process as its row shows it. Deadlines are learned only from phases that have run a few times."""
-    return replace(_sum(row.earlier, seen), incarnation=row.incarnation) if row.earlier else seen
+    total = _sum(row.earlier, seen) if row.earlier else seen
+    return total if total.incarnation == row.incarnation else replace(total, incarnation=row.incarnation)
 
 
 def _sum(earlier: Observation, seen: Observation) -> Observation:
