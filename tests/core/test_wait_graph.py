@@ -116,6 +116,15 @@ def test_uneven_inputs_are_called_that(short):
     assert f"uneven inputs: {'rank-1' if short == {1} else 'rank-[0,2]'} ran out of data" in found.summary
 
 
+@pytest.mark.parametrize(("phases", "hinted"), [({}, True), ({"data": 1.0}, False)])
+def test_a_stray_barrier_hints_at_uneven_inputs_only_where_no_loader_would_show_them(phases, hinted):
+    calls = ("all_reduce", "barrier", "all_reduce")
+    ranks = [
+        rank(n, 3, world(3, 41, 40, c), phase="backward", phase_seconds=phases) for n, c in enumerate(calls)
+    ]
+    assert ("uneven inputs, if rank-1 ran out of data" in diagnose(ranks).summary) == hinted
+
+
 def test_a_collective_that_all_have_entered_takes_evidence_about_a_device():
     # The first to synchronize with its device has enqueued the least.
     ranks = [rank(n, 3, world(3, 43 if n else 41, 40, "all_reduce"), blocked="device") for n in range(3)]

@@ -87,7 +87,8 @@ def _uneven(done: Wait, stepping: Wait) -> list[str]:
     # A loop over a plain generator does not show that it has ended. A barrier is what usually follows it.
     other = stepping.ranks[0].report
     in_model = other.phase in _IN_MODEL or other.stack_wait in _IN_MODEL
-    if done.operation == "barrier" and in_model and len(done.ranks) <= len(stepping.ranks):
+    would_show = any(rank.report.waits and "data" in rank.report.phase_seconds for rank in done.ranks)
+    if done.operation == "barrier" and in_model and not would_show and len(done.ranks) <= len(stepping.ranks):
         return [f"uneven inputs, if {names} ran out of data"]
     return []
 
