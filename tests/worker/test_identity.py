@@ -56,6 +56,7 @@ def test_deepspeed_names_the_size_of_a_node_in_its_own_way():
     [
         (TORCHRUN | {"TORCHELASTIC_RUN_ID": UUID}, "train-3f2a9c1b"),
         (TORCHRUN | {"TORCHELASTIC_RUN_ID": "exp"}, "exp"),
+        (LIGHTNING | {"MASTER_ADDR": "127.0.0.1"}, f"train-{os.uname().nodename}-7"),
         (MPI | {"OMPI_NUM_APP_CTX": "1"}, "train-mpi-job9"),
         (MPI | {"OMPI_NUM_APP_CTX": "2"}, "mpi-job9"),
     ],
