@@ -110,6 +110,31 @@ def test_a_death_is_put_down_to_memory_only_on_evidence(host, files, after, deat
 
 
 @pytest.mark.parametrize(
+    ("cgroup", "size", "told"),
+    [
+        ("", 52 * 2**20, []),
+        ("", 9 * GIB, ["probably killed for memory"]),
+        ("0::/pod/box", 52 * 2**20, ["probably killed for memory"]),
+    ],
+)
+def test_a_small_worker_is_not_taken_for_the_victim_of_a_kill_nearby(host, cgroup, size, told):
+    probe, one = MemoryProbe(host / "proc"), worker(pid=10)
+    write(host, {"proc/meminfo": f"MemTotal: {24 * 2**20} kB", "proc/10/cgroup": cgroup or "0::/../hidden"})
+    hold(host, 10, size)
+    look(probe, 0, one)
+    write(host, {"proc/vmstat": "oom_kill 4", "cgroup/pod/box/memory.events": "oom_kill 2"})
+    assert [sentence.partition(":")[0] for _, sentence in look(probe, 2, crashed(one, signal=9))] == told
+
+
+def test_a_kill_for_memory_after_a_death_does_not_explain_it(host):
+    probe, one = MemoryProbe(host / "proc"), worker(pid=10)
+    look(probe, 0, one)
+    assert look(probe, 2, crashed(one, signal=9)) == look(probe, 4, crashed(one, 2.1, signal=9)) == []
+    write(host, {"cgroup/pod/box/memory.events": "oom_kill 2"})
+    assert look(probe, 6, crashed(one, 4.1, signal=9)) == []
+
+
+@pytest.mark.parametrize(
     ("waited", "throttled", "told"),
     [
         (1, 90, []),

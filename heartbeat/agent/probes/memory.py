@@ -2,7 +2,8 @@
 
 The kernel counts such kills for each cgroup and for the host, but its log, which names the victim, is closed
 to us. So a rise of the count is paired with a death that came at the same time, and each rise explains one
-death only: the launcher kills the other ranks a moment later.
+death only: the launcher kills the other ranks a moment later. The kernel picks the largest process, so a worker
+that was small is a doubtful victim even in its own cgroup, and is none where only the host's count has risen.
 """
 
 import mmap
@@ -21,6 +22,8 @@ from heartbeat.core.parsing.durations import spell
 
 _SAMPLES, _SAMPLE_EVERY = 60, 10.0
 _AT_THE_SAME_TIME = 10.0
+_CLOCK_SLACK = 1.0
+_SMALL = 0.01  # Of the memory that it could have had.
 _NO_LIMIT = 2**60  # Version 1 writes a huge number where version 2 writes `max`.
 _GROWTH = 1.2  # A smaller factor is not worth telling.
 
@@ -36,7 +39,9 @@ class _Watched:
 @dataclass
 class _Kills:
     count: int
-    unexplained: list[float] = field(default_factory=list)  # When each was noticed.
+    read_at: float
+    # The two readings of the count between which each happened.
+    unexplained: list[tuple[float, float]] = field(default_factory=list)
 
 
 class MemoryProbe(Probe):
@@ -89,9 +94,10 @@ class MemoryProbe(Probe):
         for counter in {watched.counter for watched in self._watched.values()} | {self._host_counter}:
             count, kills = number_in(counter, "oom_kill"), before.get(counter)
             if count is not None:
-                kills = self._kills[counter] = kills or _Kills(count)
-                recent = [at for at in kills.unexplained if now - at < 3 * _AT_THE_SAME_TIME]
-                kills.count, kills.unexplained = count, recent + [now] * min(count - kills.count, 1024)
+                kills = self._kills[counter] = kills or _Kills(count, now)
+                recent = [span for span in kills.unexplained if now - span[1] < 3 * _AT_THE_SAME_TIME]
+                kills.unexplained = recent + [(kills.read_at, now)] * min(count - kills.count, 1024)
+                kills.count, kills.read_at = count, now
 
     def _explain(self, report: Report, now: float) -> str:
         watched = self._watched[report.incarnation]
@@ -99,12 +105,19 @@ class MemoryProbe(Probe):
         counter = watched.counter if watched.counter in self._kills else self._host_counter
         kills, own = self._kills.get(counter), counter != self._host_counter
         died_at = now - report.state_age
-        times = [at for at in kills.unexplained if abs(at - died_at) < _AT_THE_SAME_TIME] if kills else []
+        # The count rises before the signal is sent, so a kill that came after the death is another's.
+        times = [
+            (earliest, latest)
+            for earliest, latest in (kills.unexplained if kills else ())
+            if earliest < died_at + _CLOCK_SLACK and abs(latest - died_at) < _AT_THE_SAME_TIME
+        ]
         if not kills or not times:
             return ""
+        small = self._was_small(watched)
         limit = f"the limit is {_size(watched.limit)}" if watched.limit else ""
-        if _was_killed(report):
-            head, details = f"{'' if own else 'probably '}killed for memory", [_growth(watched), limit]
+        if _was_killed(report) and (own or not small):
+            doubt = "" if own and not small else "probably "
+            head, details = f"{doubt}killed for memory", [_growth(watched), limit]
         elif own and not report.signal and report.state_age >= 1.0:
             # As when a loader's process is the victim. The delay lets a killed worker claim its own kill.
             head, details = "another process of its cgroup was killed for memory", [limit]
@@ -112,6 +125,10 @@ class MemoryProbe(Probe):
             return ""
         kills.unexplained.remove(times[0])
         return ": ".join(filter(None, (head, "; ".join(filter(None, details)))))
+
+    def _was_small(self, watched: _Watched) -> bool:
+        room = watched.limit or 1024 * (number_in(self._proc / "meminfo", "MemTotal:") or 0)
+        return watched.last is not None and watched.last[1] < _SMALL * room
 
 
 def _was_killed(report: Report) -> bool:
