@@ -81,6 +81,19 @@ def test_the_live_hang_comes_before_crashes_and_older_incidents_are_in_reach(sit
     expect(first.locator(".stacks h4")).to_have_count(1)
 
 
+def test_the_history_fits_a_phone_and_a_card_links_to_its_own_incident(site, page, expect):
+    site.report(node2=site.hung_job())
+    until(lambda: site.json("/ui/history"))
+    nan = {"flags": (Flag.NONFINITE,), "nonfinite": Nonfinite("loss", 5, float("nan"))}
+    site.report(node2=[replace(rank, **nan) for rank in site.hung_job()])
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(site.url)
+    expect(page.locator("#history li")).to_have_count(2)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    (hang,) = (one["id"] for one in site.json("/ui/history") if not one["flag"])
+    expect(page.locator(".incident .about a")).to_have_attribute("href", f"#incident={hang}")
+
+
 def test_a_nan_links_the_rank_that_it_blames_and_stays_in_the_history(site, page, expect):
     ranks = well_job(site, step=9, flags=(Flag.NONFINITE,))
     site.report(

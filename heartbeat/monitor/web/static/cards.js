@@ -15,7 +15,7 @@ const unbroken = (text) => text.split(/(\S+-\S+)/).map((part, index) => (index %
 
 function card(kind, about, sentence, group, names = [], more = 0, drawing = null) {
   const links = names.map((worker) => h("a", { class: "chip", href: link({ group, worker, incident: "" }) }, worker, " ›"));
-  const incident = group != null && latestIncident(group);
+  const incident = group != null && latestIncident(group, kind === "failure");
   return h(
     "article",
     { class: `incident card ${kind}` },

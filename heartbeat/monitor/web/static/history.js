@@ -20,7 +20,9 @@ let open = null;
 const kind = ({ state, flag }) => (flag ? flagBadge(flag) : badge(state));
 const length = ({ began, ended }) => (ended == null ? `${spell(now - began)} so far` : spell(ended - began));
 
-export const latestIncident = (group) => incidents.find((incident) => incident.group === group && incident.ended == null);
+// A group can have a failure and a NaN or a straggler going on at once.
+export const latestIncident = (group, failure) =>
+  incidents.find((incident) => incident.group === group && incident.ended == null && !incident.flag === failure);
 
 export const incidentLink = (id) => link({ incident: id, group: "", worker: "" });
 
