@@ -119,6 +119,24 @@ def test_a_crash_loop_reaches_a_rules_for():
     assert [verb for _ in range(9) for verb in verbs(clock.run(2, down) + clock.run(8, up))] == [Verb.FIRE]
 
 
+@pytest.mark.parametrize("lockstep", [True, False])
+def test_a_crash_loop_is_told_of_once_however_often_it_restarts(lockstep):
+    clock, told = Clock(rules(HOOK)), []
+    for restarts in range(30):
+        again = {"flags": (Flag.FLAPPING,), "restarts": restarts}
+        told += clock.run(2, trouble(worker("a", "crashed", **again), lockstep=lockstep))
+        up = trouble(worker("a", "healthy", **again), state="crashed", culprits=("a",), lockstep=lockstep)
+        told += clock.run(8, up)
+    assert verbs(told) == [Verb.FIRE]
+
+
+def test_a_large_group_is_diagnosed_before_its_failure_is_told_of():
+    ahead, diagnosed = (trouble(worker("a", "crashed"), state=state) for state in ("healthy", "crashed"))
+    clock = Clock(rules(HOOK))
+    assert [d.group.state for d in clock.run(2, ahead) + clock.run(1, diagnosed)] == [State.CRASHED]
+    assert verbs(Clock(rules(HOOK)).run(9, ahead)) == [Verb.FIRE]
+
+
 def test_a_rank_that_never_joined_alerts():
     absent = trouble(state="stalled", culprits=("rank-3",), missing=("rank-3",))
     assert verbs(Clock(rules(HOOK)).run(9, absent)) == [Verb.FIRE]

@@ -17,10 +17,11 @@ import heartbeat
 from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Group
 from heartbeat.core.policy.engine import Decision, Fired, Verb
-from heartbeat.monitor.actions import alertmanager, delivery, webhook
+from heartbeat.monitor.actions import alertmanager, delivery, runner, webhook
 from heartbeat.monitor.actions.command import run_command
 from tests.core.test_policy import rules
 from tests.harness import PATIENCE, fetch, free_port, need, until
+from tests.monitor.test_incidents import watching
 
 HANGS = """
     import os, time, heartbeat
@@ -69,6 +70,28 @@ def told(daemon):
         return "\n".join(
             event.reason for event in client.events(after=0, follow=False) if event.kind == "action"
         )
+
+
+def test_a_page_links_to_its_incident_though_the_disk_is_slow(tmp_path, receiver, monkeypatch):
+    async def keep_slowly(events):
+        await asyncio.sleep(0.3)
+        return False
+
+    monkeypatch.setattr(runner, "_LOOK", 0.01)
+
+    async def scenario():
+        async with watching(tmp_path, 1) as agent:
+            agent.monitor.incidents.external_url = "https://status.example/"
+            monkeypatch.setattr(agent.monitor.history, "keep", keep_slowly)
+            actions = runner.Actions(agent.monitor)
+            actions.configure(rules({"webhook": {"url": f"{receiver.url}/hook"}}))
+            await actions.start()
+            (incident,) = await agent.says(w0="crashed")
+            (body,) = await asyncio.to_thread(until, lambda: receiver.bodies("/hook"))
+            await actions.stop()
+            assert body["link"] == f"https://status.example/#incident={incident.id}"
+
+    asyncio.run(scenario())
 
 
 def start_alertmanager(lab, url):

@@ -11,7 +11,7 @@ from enum import StrEnum
 
 import msgspec
 
-from heartbeat.core.model.states import State
+from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.policy.firing_id import firing_id, leading
@@ -23,6 +23,7 @@ from heartbeat.core.text import fold
 LINGER = 5.0  # A shorter recovery does not end an episode.
 SETTLE = 15.0  # After a restart, how long the fleet gets to show that an episode goes on.
 FLEET_WAIT = 3.0  # A lost agent may be the first of many.
+DIAGNOSIS_WAIT = 3.0  # In a large group a worker's verdict comes before the group's.
 BRAKE_RELEASE = 10.0  # Verdicts need a moment after a fleet event.
 TOGETHER = 15.0  # Independent workers that fail within this long of the first are one incident.
 FURTHER = 32  # The most further firings that an episode keeps open.
@@ -157,7 +158,7 @@ class Policy:
             # The fleet's own episode speaks for what the fleet event did.
             if not rule.intervenes and name != FLEET and now < self._braked_until:
                 due = {key: worker for key, worker in due.items() if not _lost(worker or trouble.group)}
-            if due and (trouble.explained or rule.ends):
+            if due and (rule.ends or _has_its_sentence(trouble, due, episode)):
                 decisions += self._act(rule, trouble, episode, [w for w in due.values() if w], now)
         for name in [name for name in episodes if name not in ongoing]:
             episodes[name].lasted = {}
@@ -272,9 +273,19 @@ def _lost(subject: Worker | Group) -> bool:
     return subject.state is State.UNREACHABLE
 
 
+def _has_its_sentence(trouble: Trouble, due: Mapping[str, Worker | None], episode: _Episode) -> bool:
+    """Whether the group's summary and link tell of this trouble yet. Each is waited for only a moment."""
+    failed_for = [episode.lasted[name] for name, worker in due.items() if worker and worker.failing]
+    undiagnosed = not trouble.group.failing and max(failed_for, default=DIAGNOSIS_WAIT) < DIAGNOSIS_WAIT
+    return trouble.explained and not undiagnosed
+
+
 def _new_failures(rule: Rule, trouble: Trouble, fired: Fired, due: list[Worker], now: float) -> list[Worker]:
     """The workers for which an episode that has fired may fire again."""
     new = [worker for worker in due if fired.workers.get(worker.name) != worker.restarts]
+    if not rule.intervenes:
+        # A crash loop is one trouble, though each turn of it is a new incarnation.
+        new = [w for w in new if w.name not in fired.workers or Flag.FLAPPING not in w.flags]
     if not new or rule.ends == "culprit":
         return new
     if rule.ends is None and 0 <= now - fired.at < TOGETHER:

@@ -21,6 +21,7 @@ from heartbeat.system.tasks import spawn
 
 _KEY = "actions"
 _LOOK = 0.5
+_STORED_WITHIN = 1.0
 _STOP_SECONDS = 3.0
 
 
@@ -73,6 +74,10 @@ class Actions:
         policy = self._reconfigured()
         if policy.settings.rules:
             snapshot = self._monitor.snapshot()
+            # An incident begins when its event is stored. Before that, a link would lead to an earlier one.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STORED_WITHIN):
+                    await self._monitor.events.flush()
             found = await troubles(self._monitor, snapshot)
             link = self._monitor.incidents.link("")
             async for rule in paced(policy.settings.rules):
