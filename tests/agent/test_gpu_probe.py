@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from heartbeat.agent.probes.base import Probed
 from heartbeat.agent.probes.gpu.probe import GpuProbe
@@ -59,6 +60,8 @@ def test_each_fault_goes_to_the_workers_of_that_gpu(probe, tmp_path):
 def test_heat_and_a_driver_that_hangs(probe, tmp_path):
     (tmp_path / "hot").touch()
     until(lambda: look(probe) == {("on 1", "its GPU 1 is slowed down by heat")})
+    stalled = [Probed(replace(w.report, state=State.STALLED)) for w in WORKERS]
+    assert not list(probe.look(stalled, time.monotonic())), "heat would make a hung job's rank its culprit"
     (tmp_path / "hot").unlink()
     until(lambda: not look(probe))
     (tmp_path / "hang").touch()

@@ -79,7 +79,8 @@ class GpuProbe(Probe):
         if failing and self._silence >= SILENT_FOR * (1 if self._gpus else _FIRST_ANSWER):
             yield "the GPU driver of its host does not answer"
         if own := self._gpus.get(report.attributes.get("device", "")):
-            faults = filter(None, [*own.failures(began), own.slowdown()])
+            # A slow GPU stops nothing, and the diagnosis of a hang takes any cause here for a broken device.
+            faults = filter(None, [*own.failures(began), "" if failing else own.slowdown()])
             yield from (f"its {own.name} {fault}" for fault in faults)
         elif failing:
             for gpu in self._gpus.values():
