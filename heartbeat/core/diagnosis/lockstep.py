@@ -70,6 +70,8 @@ class Lockstep:
         if not undecided and not going_on:
             self._last = found
         found = self._last
+        if found.state:
+            self.first_failure.restarted_after = ""  # It would read as the story of this trouble's end.
         self._stopped = {
             r.name: r.stopped_at() for r in with_breaks((*stalled, *found.culprits, *found.awaited))
         }
