@@ -14,6 +14,7 @@ from heartbeat.core.model.observation import Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.stacks import Frame, Stacks, Thread
 from heartbeat.core.model.states import State
+from heartbeat.core.model.verdict import Outage
 from heartbeat.monitor.history import History
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.web.server import WebServer
@@ -110,6 +111,17 @@ class Site:
             await self.monitor.events.flush()
 
         self.loop.run(tell())
+
+    def lose(self, *hosts):
+        async def miss():
+            now = time.monotonic()
+            for host in hosts:
+                outage = Outage(State.UNREACHABLE, "timed out", now)
+                self.monitor._membership.missed(self._agents[host]._watched, outage, now)
+            self.monitor._settle()
+            await self.monitor.events.flush()
+
+        self.loop.run(miss())
 
     def request(self, path, headers=None, method="GET"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)

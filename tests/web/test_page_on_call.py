@@ -94,6 +94,25 @@ def test_the_history_fits_a_phone_and_a_card_links_to_its_own_incident(site, pag
     expect(page.locator(".incident .about a")).to_have_attribute("href", f"#incident={hang}")
 
 
+def test_a_fleet_event_is_one_row_with_all_the_agents_that_it_lost(site, page, expect):
+    site.report(**{f"node{h}": [site.worker("w", group=f"job-{h}")] for h in range(128)})
+    site.lose(*(f"node{h}" for h in range(32)))
+    page.goto(site.url)
+    rows = page.locator("#history li")
+    expect(rows).to_have_text([re.compile("32 of 128 agents")])
+    site.lose(*(f"node{h}" for h in range(32, 127)))
+    expect(rows).to_have_text([re.compile("127 of 128 agents")])
+
+
+def test_the_saved_drawing_of_a_large_job_says_that_it_is_a_part(site, page, expect):
+    waiter, _, stuck, _ = (replace(rank, world_size=300) for rank in site.hung_job())
+    ranks = [replace(waiter, name=f"rank-{n}", incarnation=str(n), rank=n) for n in range(300) if n != 2]
+    site.report(node2=[*ranks, stuck])
+    page.goto(site.url)
+    page.locator("#history a").click()
+    expect(page.locator("#story")).to_contain_text("Drawn from the 256 ranks that were saved.")
+
+
 def test_a_nan_links_the_rank_that_it_blames_and_stays_in_the_history(site, page, expect):
     ranks = well_job(site, step=9, flags=(Flag.NONFINITE,))
     site.report(

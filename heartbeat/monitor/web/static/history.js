@@ -91,6 +91,7 @@ function drawStory(incident) {
       ]),
     ),
     chain(group, incident.waits),
+    incident.waits.length > 0 && incident.cut_at > 0 && h("p", { class: "quiet" }, `Drawn from the ${incident.cut_at} ranks that were saved.`),
   );
 }
 
