@@ -21,7 +21,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from heartbeat.worker import lockstep, reporter
 from heartbeat.worker.lockstep import StepMarks
-from heartbeat.worker.record.writer import complain
+from heartbeat.worker.safety import complain, reraise_if_from_handler
 
 __all__ = ["attach"]
 
@@ -84,6 +84,7 @@ def _guarded(action: Callable[..., None], *arguments: Any) -> None:
     try:
         action(*arguments)
     except Exception as error:
+        reraise_if_from_handler(error)
         complain(f"attach() cannot follow this model: {type(error).__name__}: {error}")
 
 
@@ -225,7 +226,8 @@ def _collective_counter(group: Any) -> Callable[[], int] | None:
     """The count is private to torch, and not every backend keeps one."""
     try:
         group._get_sequence_number_for_group()
-    except Exception:
+    except Exception as error:
+        reraise_if_from_handler(error)
         return None
     # A group that we kept alive would keep its threads past destroy_process_group.
     weak = weakref.ref(group)

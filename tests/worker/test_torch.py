@@ -125,6 +125,23 @@ def test_attach(stage):
     """)
     assert stage.one().wait_seconds - before.wait_seconds > 0.3
 
+    # What a signal handler raises while a hook runs reaches the job.
+    worker.run("""
+        import signal
+        def ring(*_):
+            raise TimeoutError
+        class Slow(dict):
+            def values(self):
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, ring)
+        try:
+            heartbeat.torch.attach(torch.nn.Identity())(Slow())
+        except TimeoutError:
+            pass
+        else:
+            raise AssertionError("dropped")
+    """)
+
     # Errors in forward and in backward leave no phase open.
     worker.run("""
         plain = heartbeat.torch.attach(torch.nn.Linear(2, 2))
