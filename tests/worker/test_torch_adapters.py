@@ -46,9 +46,14 @@ def test_torch(stage):
 
     loss = float(worker.run("print(train(DataLoader(rows, batch_size=2, num_workers=1)))"))
     seen = stage.one()
-    assert (seen.position.beats, seen.numbers, seen.activities) == (4, {"loss": loss}, ())
+    assert (seen.position.beats, seen.numbers) == (4, {"loss": loss})
     assert [seen.phases[name].completed for name in ("first batch", "data", "backward")] == [2, 4, 4]
     assert "torch" in seen.attributes["adapters"].split(", ")
+
+    # What follows the last epoch may take any time. The next epoch is watched from its first batch.
+    assert stage.phases() == ["idle"]
+    worker.run("next(iter(DataLoader(rows)))")
+    assert stage.phases() == []
 
     # Neither more optimizers, a subclass's call of its parent, nor the job's own calls count a step again.
     worker.run("""
@@ -62,7 +67,7 @@ def test_torch(stage):
         train(heartbeat.track(DataLoader(rows, batch_size=4)), [optimizer], heartbeat.beat)
     """)
     seen = stage.one()
-    assert (seen.position.beats, seen.phases["data"].completed) == (8, 10)
+    assert (seen.position.beats, seen.phases["data"].completed, stage.phases()) == (8, 11, [])
 
     # The loss is the one before a scaler's factor, and a NaN is put down to its own step.
     loss = worker.run("""
@@ -135,6 +140,17 @@ def test_torch(stage):
     after = stage.one()
     assert (after.position.beats, after.numbers) == (16, {"loss": 7})
     assert after.phases["backward"].completed == seen.phases["backward"].completed + 2
+
+    # TorchScript still takes the hooked functions for its operators.
+    worker.run("""
+        with open("scripted.py", "w") as file:
+            print("import torch", "def f(x):", " torch.autograd.backward(x.sum())", file=file, sep=os.linesep)
+            print(" torch.save(x, 'x.pt')", file=file)
+        sys.path.append(os.getcwd())
+        import scripted
+        torch.jit.script(scripted.f)(x := torch.ones(1, requires_grad=True))
+        assert x.grad == 1 and os.path.exists("x.pt")
+    """)
 
     # When something that it relies on has moved, the job goes on, and one line says so.
     worker.run("del torch._C._current_graph_task_id; train(rows[:1], [optimizer], list)")

@@ -145,7 +145,7 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
     )
     run.exhausted = False
     _count_compiled_step(run)
-    if not run.steps and not run.frameworks:
+    if run.rests_after_loader:
         run.end_interlude()
     leave = run.phase(FIRST_BATCH if starts else DATA)
 
@@ -154,8 +154,8 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
             leave(result, error)
         if isinstance(error, StopIteration):
             run.exhausted = True
-            if not run.steps and not run.frameworks:
-                run.rest()  # A program that does not train may have nothing more to show.
+            if run.rests_after_loader:
+                run.rest()
 
     return end
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.jit._builtins import _find_builtin, _register_builtin
 
 from heartbeat.instrument.adapter import Adapter
 from heartbeat.instrument.torch import training
@@ -57,6 +58,9 @@ class TrainingAdapter(Adapter):
             return None if run is None else begin(run, *args, **kwargs)
 
         self.wrap(owner, name, before, _end)
+        # TorchScript knows `torch.save` and `backward` by their identity, and cannot compile their source.
+        if operator := _find_builtin(original):
+            _register_builtin(getattr(owner, name), operator)
         for module in map(sys.modules.get, exports):
             if module is not None and vars(module).get(name) is original:
                 self.patch(module, name, lambda _: getattr(owner, name))

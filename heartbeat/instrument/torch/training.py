@@ -48,6 +48,16 @@ class Training:
     def saves(self) -> bool:
         return bool(self._saves)
 
+    @property
+    def rests_after_loader(self) -> bool:
+        """Nothing tells the last epoch from the others, so a loader that runs out may be the end of the training.
+
+        A rank stays watched, as its peers wait for it. So does a job with calls of its own, which can say `idle`.
+        """
+        if self.frameworks or not self.steps:
+            return not self.frameworks
+        return not (self.attached or work.explicit() or reporter.current().record.notes["lockstep"])
+
     def step(self, number: int | None = None) -> None:
         self.end_interlude()
         self.steps += 1
