@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 
 from heartbeat.instrument.service import OpenEndedWork, ServiceAdapter, part_of_other_work, task_name
 from heartbeat.worker import errors, reporter, work
@@ -16,6 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+_INTERPRETERS = "concurrent.futures.interpreter"
 
 
 class ThreadPoolAdapter(ServiceAdapter):
@@ -30,14 +33,17 @@ class ThreadPoolAdapter(ServiceAdapter):
         def make(original: Any) -> Any:
             @functools.wraps(original)
             def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return original(pool, as_task(function) or function, *args, **kwargs)
+                return original(pool, as_task(pool, function) or function, *args, **kwargs)
 
             return submit
 
         self.patch(ThreadPoolExecutor, "submit", make)
 
-    def _as_task(self, function: Any) -> Any:
+    def _as_task(self, pool: Any, function: Any) -> Any:
         if self._pid == os.getpid() and not self._alone():
+            return None
+        # This subclass, of Python 3.14, pickles each function for another interpreter, and ours cannot be.
+        if isinstance(pool, getattr(sys.modules.get(_INTERPRETERS), "InterpreterPoolExecutor", ())):
             return None
         inner = function
         while isinstance(inner, functools.partial):

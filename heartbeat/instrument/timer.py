@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import signal
-import threading
 import time
+
+from heartbeat.worker import family
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,22 +30,24 @@ class _Repeated:
 
 
 _calls: dict[_Repeated, None] = {}
-_threads: dict[int, threading.Thread] = {}  # By pid.
+_starters: dict[int, _Repeated] = {}  # By pid: the call for which the thread was started.
 
 
 def every(seconds: float, call: Callable[[], object], uneven: bool = False) -> Callable[[], None]:
     """`call` must not raise. The result cancels it. `uneven` intervals cannot keep time with the job's steps."""
+    if not _starters and family.subinterpreter():
+        raise RuntimeError("its thread would abort the process when this subinterpreter is destroyed")
     repeated = _Repeated(seconds, call, uneven)
     _calls[repeated] = None
-    thread = threading.Thread(target=_run, name="heartbeat", daemon=True)
-    if _threads.setdefault(os.getpid(), thread) is thread:
-        thread.start()
+    if _starters.setdefault(os.getpid(), repeated) is repeated:
+        # Not through `threading`: a job may join every thread that it lists, or wait until it counts only one.
+        _thread.start_new_thread(_run, ())
     return lambda: _calls.pop(repeated, None)
 
 
 def _run() -> None:
     # A signal that the kernel gave to this thread would not interrupt the call that the job is blocked in.
-    if threading.get_native_id() != os.getpid():  # Under gevent, this "thread" is the main one.
+    if _thread.get_native_id() != os.getpid():  # Under gevent, this "thread" is the main one.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while True:
         for repeated in list(_calls):
@@ -56,7 +60,7 @@ def _run() -> None:
 
 def _after_fork() -> None:
     _calls.clear()
-    _threads.clear()
+    _starters.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -35,7 +35,7 @@ def introduce(
     notes: dict[str, object] = {"name": own_name, "group": own_group}
     notes |= {"origin": origin, "child": False, "rank": None, "lockstep": False, "pool_of": 0}
 
-    if interpreter := _subinterpreter():
+    if interpreter := subinterpreter():
         # It can be destroyed, or left unused, while the process goes on.
         called = own_name if name else f"{own_name[:180]}-interpreter-{interpreter}"
         return notes | {"name": called, "child": True, "interpreter": interpreter}
@@ -131,7 +131,7 @@ def _as_child(parent: str, group: str, number: int | None, name: str | None) -> 
     return {"name": name, "child": True, "normal_exits": _BILLIARD_EXITS if "billiard" in sys.modules else []}
 
 
-def _subinterpreter() -> int:
+def subinterpreter() -> int:
     """Its id; 0 in the main interpreter."""
     try:
         module = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")

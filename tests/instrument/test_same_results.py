@@ -126,3 +126,51 @@ def test_grpc_calls_of_every_kind_and_only_the_servers_faults_are_failures(lab, 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_the_calls_of_pools(lab, method):
     assert counted(lab, POOLS, method) == [[["half", "counts"], 5, 1], [["half", "counts"], 2, 1]]
+
+
+THREADS = """
+    import json, sys, threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    def double(number):
+        return 2 * number
+
+    with ThreadPoolExecutor(1) as pool:
+        results = list(pool.map(double, range(3)))
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join()
+    print(json.dumps([[results, threading.active_count()], counts()]))
+"""
+
+
+def test_a_job_that_joins_all_its_threads_does_not_wait_for_ours(lab):
+    assert counted(lab, THREADS, "") == [["double"], 3, 0]
+
+
+INTERPRETERS = """
+    import json, pickle, sys, types
+    import concurrent.futures as futures
+
+    class Pickling(futures.ThreadPoolExecutor):
+        def submit(self, function):
+            super().submit(function)
+            return pickle.loads(pickle.dumps(self._work_queue.get().fn))
+
+        def _adjust_thread_count(self):
+            pass
+
+    def seven():
+        return 7
+
+    if sys.version_info >= (3, 14):
+        result = futures.InterpreterPoolExecutor(1).submit(seven).result()
+    else:
+        sys.modules["concurrent.futures.interpreter"] = types.SimpleNamespace(InterpreterPoolExecutor=Pickling)
+        result = Pickling().submit(seven)()
+    print(json.dumps([result, counts()]))
+"""
+
+
+def test_a_pool_of_interpreters_gets_a_function_that_it_can_pickle(lab):
+    assert counted(lab, INTERPRETERS, "") is None
