@@ -54,6 +54,7 @@ def full_disk(lab: Lab) -> None:
     lab.wait("a", "healthy")
     # Daemons must also start on it.
     lab.begin("b", "unreachable")
+    lab.begin("late", "unreachable")  # It is listed even with no record, and goes with its agent.
     lab.daemons["b"].kill()
     lab.wait("b", "unreachable")
     lab.agent("b")
@@ -64,7 +65,9 @@ def full_disk(lab: Lab) -> None:
     time.sleep(3)
 
     filler.unlink()
-    lab.recovery("late")
+    freed = time.monotonic()
+    until(lambda: any(worker.last_progress for worker in lab.client.workers("late")), PATIENCE)
+    lab.row.to_recover.append(time.monotonic() - freed)
 
     def stores_again() -> bool:
         with lab.stopped_worker("a"):

@@ -67,14 +67,14 @@ class _ProbeThread:
         self._wake = wake
         self._hurried = threading.Event()
         self._asked = self._answered = 0
-        self._closed = False
+        self._closed = threading.Event()
         self._of_living: list[_Finding] = []
         self._of_dead: list[_Finding] = []
         self._looked_at = 0.0
 
     @property
     def caught_up(self) -> bool:
-        return self._closed or self._answered == self._asked
+        return self._closed.is_set() or self._answered == self._asked
 
     def findings(self, now: float) -> list[_Finding]:
         return self._of_dead + (self._of_living if now - self._looked_at < _HOLDS_FOR else [])
@@ -84,14 +84,14 @@ class _ProbeThread:
         self._hurried.set()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._hurried.set()
         self.probe.close()
 
     def run(self) -> None:
         if not self.probe.applies():
-            self._closed = True
-        while not self._closed:
+            self._closed.set()
+        while not self._closed.is_set():
             self._hurried.clear()
             asked, began = self._asked, time.thread_time()
             try:
@@ -102,7 +102,8 @@ class _ProbeThread:
             finally:
                 self._answered = asked
             cost = time.thread_time() - began
-            time.sleep(min(10 * cost, _LONGEST_REST))  # Even workers that keep changing cannot keep it busy.
+            # Even workers that keep changing cannot keep it busy.
+            self._closed.wait(min(10 * cost, _LONGEST_REST))
             self._hurried.wait(min(max(LOOK_EVERY, _RESTS * cost), _LONGEST_REST))
 
     def _look(self) -> None:
