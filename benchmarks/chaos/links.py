@@ -120,7 +120,8 @@ def delay(lab: Lab) -> None:
         if length == 14:
             lab.network.undelay("a", relays)
         # A new session takes four round trips.
-        lab.recovery("a", RECOVERY + (0 if length == 14 else 4 * 0.7))
+        if lab.state("a") or length == 14:  # On so slow a link, a short outage may raise no doubt.
+            lab.recovery("a", RECOVERY + (0 if length == 14 else 4 * 0.7))
         time.sleep(3)
     lab.row.notes.append("then 3 outages on that link")
 

@@ -74,10 +74,11 @@ class HeldFile:
                 log.info("saved %s again", self.path)
 
     def _is_saved(self) -> bool:
+        path, descriptor = self.path, self._descriptor  # Another thread may be closing it.
         try:
-            if self.path is None or self._descriptor is None:
+            if path is None or descriptor is None:
                 return False
-            return os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
+            return os.path.samestat(path.stat(), os.fstat(descriptor))
         except OSError:
             return False
 
