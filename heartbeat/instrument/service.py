@@ -11,7 +11,7 @@ import threading
 from time import monotonic
 
 from heartbeat.instrument.adapter import Adapter
-from heartbeat.worker import awaits, launchers, reporter, work
+from heartbeat.worker import awaits, family, launchers, reporter, work
 from heartbeat.worker.record import layout
 
 TYPE_CHECKING = False
@@ -67,6 +67,7 @@ class ServiceAdapter(Adapter):
                     work.life_only(False)
 
         work.life_only(True)
+        work.only_owns_pool()
         cancel = self.every(REVIEW_SECONDS, review)
 
     def stop_by_signal(self, unless: Callable[[], object] = lambda: False) -> None:
@@ -110,8 +111,13 @@ def in_rank() -> bool:
 
 
 def part_of_other_work() -> bool:
-    """Whether a pool that is made here helps a training job, or a framework's worker, with its work."""
-    return bool(_served_pid) or "torch" in sys.modules or in_rank()
+    """Whether a pool that is made here helps a training job, or another worker, with its work.
+
+    A program that a worker starts answers to that worker, which may expect it to fail, or end it.
+    """
+    if _served_pid or "torch" in sys.modules or in_rank():
+        return True
+    return reporter.active is None and family.reporting_ancestor() is not None
 
 
 def task_name(function: Any) -> str:

@@ -58,6 +58,7 @@ class ThreadPoolAdapter(ServiceAdapter):
                 return None
             self._open = OpenEndedWork(self)
             self._alone = self.serve_as_guest()
+            work.only_owns_pool()
         name, (begin, end) = task_name(inner), self._hooks
 
         def task(*args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import _thread
 import os
+import re
 import signal
+import sys
 import time
+import warnings
 
 from heartbeat.worker import family
 
@@ -58,9 +61,20 @@ def _run() -> None:
         time.sleep(max(min([_LONGEST_SLEEP, *(repeated.due - now for repeated in list(_calls))]), 0))
 
 
+def _before_fork() -> None:
+    """From 3.12, Python warns of a fork beside other threads. Ours is no cause: a child needs none of its locks."""
+    if _starters:
+        message = re.compile(rf"This process \(pid={os.getpid()}\) is multi-threaded")
+        ours = "ignore", message, DeprecationWarning, None, 0
+        others = [entry for entry in warnings.filters if entry != ours]
+        warnings.filters[:] = [ours, *others] if len(sys._current_frames()) <= 2 else others  # type: ignore[index]
+
+
 def _after_fork() -> None:
     _calls.clear()
     _starters.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
+if sys.version_info >= (3, 12):
+    os.register_at_fork(before=_before_fork)

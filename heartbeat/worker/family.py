@@ -41,6 +41,9 @@ def introduce(
         return notes | {"name": called, "child": True, "interpreter": interpreter}
     if theirs := reporting_ancestor():
         inherited = theirs.get("origin") == origin and (not name or own_name == theirs.get("given"))
+        # A child is idle outside its phases, which would hide the hang of a job that a sweep's driver starts.
+        if _is_launcher(theirs) and not forked and not _started_by_multiprocessing():
+            inherited = False
         if inherited or pooled:
             own_group = fit(group or theirs["group"])
             child = _as_child(theirs["name"], own_group, number, own_name if name and pooled else None)
@@ -63,6 +66,10 @@ def introduce(
         "lockstep": identity.in_lockstep(env, bool(place and place.lockstep)),
     }
     return notes | _ranked(place) if place else notes
+
+
+def _is_launcher(notes: dict[str, Any]) -> bool:
+    return bool(notes.get("only_owns_pool") and (notes.get("rests") or notes.get("life_only")))
 
 
 def placed_since(notes: dict[str, Any]) -> dict[str, object]:

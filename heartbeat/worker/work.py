@@ -98,6 +98,11 @@ def life_only(on: bool = True) -> None:
     _note("life_only", on)
 
 
+def only_owns_pool() -> None:
+    """It has a row for its pool alone. Until it takes steps itself, the programs that it starts are no children."""
+    _note("only_owns_pool", True)
+
+
 def join_pool(number: int | None = None, name: str | None = None) -> None:
     """Register as a pool's process: `name`, or else `PARENT-child-N` with this number or the lowest free one."""
     if reporter.active is None:
