@@ -104,7 +104,8 @@ def a_drain_loses_no_task(service):
     assert len(service.log("done", "slow")) == 1
     if queued:
         service.start()
-        until(lambda: len(service.log("done", "ok")) == wanted, service.run.describe, 90)
+        # A queue delivers at least once, so a task that was in hand at the shutdown may be done again.
+        until(lambda: len(service.log("done", "ok")) >= wanted, service.run.describe, 90)
 
 
 @pytest.mark.parametrize(
