@@ -94,9 +94,8 @@ def a_killed_child_is_told(service):
 
 def a_drain_loses_no_task(service):
     """The task in hand is finished. Those that a queue's worker has fetched ahead go to the next worker."""
-    queued = 12 * service.setup.needs_redis
-    wanted = len(service.log("done", "ok")) + queued
-    service.send("slow", *["ok"] * queued)
+    queued = [f"queued-{number}" for number in range(12 * service.setup.needs_redis)]
+    service.send("slow", *queued)
     until(lambda: service.log("begun", "slow"), service.run.describe)
     with heartbeat.Client(service.run.address) as client:
         client.shutdown(group=service.name, grace=150)
@@ -105,7 +104,7 @@ def a_drain_loses_no_task(service):
     if queued:
         service.start()
         # A queue delivers at least once, so a task that was in hand at the shutdown may be done again.
-        until(lambda: len(service.log("done", "ok")) >= wanted, service.run.describe, 90)
+        until(lambda: all(service.log("done", kind) for kind in queued), service.run.describe, 90)
 
 
 @pytest.mark.parametrize(
