@@ -1,6 +1,7 @@
 """DistributedDataParallel under torchrun, with a loop of the user's own."""
 
 import contextlib
+import gc
 
 import faults
 import parts
@@ -71,6 +72,9 @@ def main():
                 evaluate(network)
     if "uneven" in OPTIONS and "join" not in OPTIONS and faults.strikes("uneven", visit=1):
         dist.barrier()
+    # torch 2.13 can deadlock if the wrapper is the last to hold the group: it joins gloo's threads with the GIL held.
+    del model, wrapped
+    gc.collect()
     dist.destroy_process_group()
     faults.reach("end", visit=1)
     parts.write_result(losses, network)
