@@ -74,7 +74,8 @@ class Recorder:
         if isinstance(value, str):
             return self._host.sub("host", _FOLDERS.sub("", value))
         if isinstance(value, dict):
-            return {name: self._plain(item) for name, item in value.items()}
+            # A phase may be a route, which looks like a path, and must stay equal to its key in `phases`.
+            return {name: item if name == "phase" else self._plain(item) for name, item in value.items()}
         return [self._plain(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _write(self, line: object) -> None:
