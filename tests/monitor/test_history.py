@@ -153,6 +153,18 @@ async def test_old_events_go_and_availability_still_knows_the_state(folder, _):
         assert [row.worker for row in await log.availability(0.0) if row.up_seconds] == ["new", "w"]
 
 
+@in_loop
+async def test_availability_keeps_names_with_commas_apart(folder, _):
+    async with running(folder) as (_, log):
+        await publish(log, event("a,b"), event("c", "crashed", group="x,y"), event("d"))
+        rows = await log.availability(0.0)
+        assert [(r.group, r.worker, r.failures) for r in rows] == [
+            ("g", "a,b", 0),
+            ("g", "d", 0),
+            ("x,y", "c", 1),
+        ]
+
+
 def test_the_file_stops_growing(tmp_path):
     path, size, sizes = tmp_path / "history.sqlite3", 256 * 1024, []
     with contextlib.closing(database.open_to_write(path, blank=True)) as db:

@@ -78,15 +78,22 @@ def _changes(db: sqlite3.Connection, selection: Selection) -> Iterator[Changes]:
 
 
 def _page(db: sqlite3.Connection, source: str, *values: object) -> Changes:
-    """Each column comes as one value, joined by a byte that UTF-8 never holds. JSON would cost twice as much."""
-    texts = (
-        f"CAST(group_concat({name}, x'ff') AS BLOB)"
-        for name in ("group_name", "worker", "ifnull(state, '-')")
-    )
-    query = f"SELECT group_concat(CAST(time * 1e6 AS INTEGER)), {', '.join(texts)} FROM {source}"
-    times, *joined = db.execute(query, values).fetchone()
-    groups, workers, states = ((column or b"").split(b"\xff") for column in joined)
-    return Changes(groups, workers, msgspec.json.decode(f"[{times or ''}]"), states)
+    """Each column comes as one joined value. JSON would cost twice as much.
+
+    SQLite joins by commas in a third of the time. Where a name holds one, it takes a byte that UTF-8 never does.
+    """
+
+    def read(argument: str, separator: bytes) -> Changes:
+        names = "group_name", "worker", "ifnull(state, '-')"
+        texts = ", ".join(f"CAST(group_concat({name}{argument}) AS BLOB)" for name in names)
+        query = f"SELECT group_concat(CAST(time * 1e6 AS INTEGER)), {texts} FROM {source}"
+        times, *joined = db.execute(query, values).fetchone()
+        groups, workers, states = ((column or b"").split(separator) for column in joined)
+        return Changes(groups, workers, msgspec.json.decode(f"[{times or ''}]"), states)
+
+    page = read("", b",")
+    fits = len(page.groups) == len(page.workers) == max(len(page.microseconds), 1)
+    return page if fits else read(", x'ff'", b"\xff")
 
 
 def _where(selection: Selection) -> tuple[str, list[str]]:
