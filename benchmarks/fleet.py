@@ -120,7 +120,7 @@ def main() -> None:
             if got.si_signo == signal.SIGUSR1 and options.hang is not None:
                 loop.submit(hang(agents, options.hang, time.monotonic()))
             else:
-                tally.report()
+                loop.loop.call_soon_threadsafe(tally.report)
     served.result()
 
 

@@ -16,6 +16,7 @@ from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.core.model.view import Event, Kind
 from heartbeat.core.parsing.durations import spell
+from heartbeat.core.progress.large_jobs import LARGE_JOB
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.text import fold, printable, quote
 from heartbeat.monitor.events import EventLog
@@ -127,6 +128,9 @@ class Monitor:
         if self._settling:
             self._settle()
         return Snapshot(self._membership, self.events.sequence)
+
+    def has_a_large_failure(self) -> bool:
+        return any(g.failing and sum(g.counts.values()) > LARGE_JOB for g in self.verdicts.groups.values())
 
     def rates(self, group: str, name: str) -> list[tuple[float, float]]:
         """Unix time and steps a second, oldest first."""

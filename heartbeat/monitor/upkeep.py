@@ -62,6 +62,8 @@ class Upkeep:
                     moving = entry.published is not None and entry.published.verdict.state in _MOVING
                     if moving or len(group.entries) <= _OWN_THREAD:
                         entry.refresh()
+                    if moving:
+                        self._scheduler.verdicts.renew(entry)
                     members.append(entry.member())
                     entry.rates.append(entry.report.steps_per_second if moving else 0.0)
                     del entry.rates[:-_RATES_KEPT]

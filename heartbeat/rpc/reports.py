@@ -148,7 +148,7 @@ def _common(name: str) -> str:
 
 
 def _span(value: float) -> float:
-    return value if 0 <= value <= _OLDEST else _OLDEST if value > 0 else 0.0
+    return value if 0 < value <= _OLDEST else _OLDEST if value > 0 else 0.0  # All zeros share one object.
 
 
 def _named(numbers: Mapping[str, float], most: int) -> Mapping[str, float]:
@@ -164,12 +164,18 @@ def _attributes(texts: Mapping[str, str]) -> Mapping[str, str]:
     return {_common(name[:_NAME]): printable(texts[name], limits.REASON_LENGTH) for name in names}
 
 
+@functools.lru_cache(maxsize=256)
+def _shared(channel: Channel) -> Channel:
+    """The members of a process group mostly report the same counts, and can share one copy."""
+    return channel
+
+
 def _waits(message: report_pb2.Waits) -> Waits:
     def channel(c: report_pb2.Channel) -> Channel:
         name, members, *texts = (
             _common(t[:_NAME]) for t in (c.name, c.members, c.operation, c.shape, c.location)
         )
-        return Channel(name, members, c.entered, c.completed, *texts)
+        return _shared(Channel(name, members, c.entered, c.completed, *texts))
 
     channels = tuple(map(channel, islice(message.channels, _MOST_CHANNELS)))
     cut = message.cut or len(message.channels) > _MOST_CHANNELS

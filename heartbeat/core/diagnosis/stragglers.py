@@ -38,6 +38,15 @@ class _Step(NamedTuple):
     phases: Mapping[str, float]
 
 
+class _Timing(NamedTuple):
+    """A rank's counters when it had last taken steps, and its mean step up to then."""
+
+    beats: int
+    at: float
+    totals: Mapping[str, float]
+    step: _Step | None
+
+
 class _Cost(NamedTuple):
     """A member that is slower than its like, with its seconds a step and theirs."""
 
@@ -65,9 +74,7 @@ class Stragglers:
     def __init__(self) -> None:
         self._cases: dict[tuple[str, str], _Case] = {}
         self._reviewed_at: float | None = None
-        self._timed: dict[
-            str, tuple[Member, _Step | None]
-        ] = {}  # By incarnation, when it had last taken steps.
+        self._timed: dict[str, _Timing] = {}  # By incarnation.
 
     def review(self, members: Sequence[Member], now: float, factor: float) -> dict[str, Slowdown]:
         """The stragglers, by name."""
@@ -107,19 +114,17 @@ class Stragglers:
             report = member.report
             if not report.lockstep or not report.phase_seconds:
                 continue
-            earlier, step = before.get(report.incarnation, (member, None))
-            taken = report.position.beats - earlier.report.position.beats
-            if taken >= _FEWEST_STEPS and (seconds := member.stopped_at() - earlier.stopped_at()) > 0:
-                totals = earlier.report.phase_seconds
-                spent = {
-                    phase: total - totals.get(phase, 0.0) for phase, total in report.phase_seconds.items()
-                }
+            timing = _Timing(report.position.beats, member.stopped_at(), report.phase_seconds, None)
+            earlier = before.pop(report.incarnation, timing)
+            taken, seconds = timing.beats - earlier.beats, timing.at - earlier.at
+            if taken >= _FEWEST_STEPS and seconds > 0:
+                spent = {name: total - earlier.totals.get(name, 0.0) for name, total in timing.totals.items()}
                 # A phase around an epoch adds all its time at once.
                 phases = {phase: time / taken for phase, time in spent.items() if 0 < time <= 1.5 * seconds}
-                earlier, step = member, _Step(seconds / taken, phases)
-            self._timed[report.incarnation] = earlier, step
-            if step:
-                steps[member.name] = step
+                earlier = timing._replace(step=_Step(seconds / taken, phases))
+            self._timed[report.incarnation] = earlier
+            if earlier.step:
+                steps[member.name] = earlier.step
         return steps
 
 

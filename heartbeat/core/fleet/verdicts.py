@@ -72,6 +72,14 @@ class Verdicts:
         if member.verdict.flags or member.verdict.state in FAILING:
             self.troubled[key] = member
 
+    def renew(self, entry: Entry) -> None:
+        """Show the latest counters, so that the report on which the verdict was given need not be kept too."""
+        before = entry.published
+        if before and before.report is not entry.report and before.report.essence() == entry.report.essence():
+            if self.members.get(entry.key) is before and entry.key not in self.troubled:
+                entry.published = replace(before, report=entry.report, seen_at=entry.seen_at)
+                self.members[entry.key] = entry.published
+
     def withdraw(self, group: WorkerGroup, entry: Entry, reason: str, now: float) -> None:
         """A worker has left its group. The group goes with the last one."""
         if entry.published is not None:
