@@ -107,7 +107,8 @@ def test_the_page_through_prometheus(lab, receiver):  # noqa: F811
     (lab.folder / "alerts.yaml").write_text(
         (DEPLOY / "prometheus/alerts.yaml").read_text().replace("15s", "4s")
     )
-    lab.spawn(need("prometheus"), "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{free_port()}")
+    flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data"
+    lab.spawn(need("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{free_port()}")
     hang_one_after_the_other(lab, monitor, receiver)
 
 

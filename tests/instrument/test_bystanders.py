@@ -1,7 +1,6 @@
 """A pool that an ordinary program uses in passing neither raises an alarm nor hides one."""
 
 import subprocess
-import sys
 import time
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from heartbeat.agent.sources.record.source import RecordSource
 from heartbeat.core.model.observation import Role
 from heartbeat.instrument import loader
-from tests.harness import until
+from tests.harness import need_python, until
 
 USES_A_POOL = """
     import concurrent.futures, os, subprocess, sys, threading, time
@@ -45,7 +44,6 @@ def test_a_workers_tool_gets_no_row_for_its_pool_but_a_job_beneath_a_driver_is_a
     assert driver.pid in pids and int((lab.folder / "tool").read_text()) not in pids
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="earlier Pythons do not warn")
 def test_a_fork_warns_of_the_jobs_threads_and_not_of_ours(lab):
     forks = """
     while len(os.listdir("/proc/self/task")) > 2:  # The thread of the pool has yet to go.
@@ -55,6 +53,7 @@ def test_a_fork_warns_of_the_jobs_threads_and_not_of_ours(lab):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
     os.fork() or os._exit(0)
     """
-    command = lab.script(USES_A_POOL.format(kind="Thread") + forks)
+    # Before 3.12 Python does not warn.
+    command = need_python("3.13"), lab.script(USES_A_POOL.format(kind="Thread") + forks)[1]
     errors = subprocess.run(command, env=environment(lab), capture_output=True, text=True, check=True).stderr
     assert errors.startswith("now with a thread") and "multi-threaded" in errors
