@@ -110,9 +110,7 @@ class FleetMonitor:
         log.info("reloaded %s", self._path)
 
     async def _start(self) -> None:
-        keep_running(
-            lambda: collect_on_growth(self._daemon.monitor.has_a_large_failure), "garbage collection"
-        )
+        keep_running(lambda: collect_on_growth(self._daemon.monitor.has_a_large_hang), "garbage collection")
         self._daemon.monitor.configure(*self._config.tunings())
         await self._daemon.start()
         await self._apply(self._config)

@@ -129,8 +129,11 @@ class Monitor:
             self._settle()
         return Snapshot(self._membership, self.events.sequence)
 
-    def has_a_large_failure(self) -> bool:
-        return any(g.failing and sum(g.counts.values()) > LARGE_JOB for g in self.verdicts.groups.values())
+    def has_a_large_hang(self) -> bool:
+        groups = self.verdicts.groups.values()
+        return any(
+            g.state is State.STALLED and sum(g.counts.values()) > LARGE_JOB for g in groups if g.lockstep
+        )
 
     def rates(self, group: str, name: str) -> list[tuple[float, float]]:
         """Unix time and steps a second, oldest first."""

@@ -12,6 +12,26 @@ class Cycle:
         self.itself, self.load = self, [object() for _ in range(size)]
 
 
+def test_in_a_hang_the_heap_may_grow_further(monkeypatch):
+    monkeypatch.setattr(garbage, "_CHECK_EVERY", 0)
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(blocks))
+    monkeypatch.setattr(sys, "getallocatedblocks", lambda: blocks)
+    blocks = 100
+
+    async def scenario():
+        nonlocal blocks
+        task = asyncio.create_task(garbage.collect_on_growth(lambda: True))
+        for size in (100, 200, 400):
+            blocks = size
+            for _ in range(10):
+                await asyncio.sleep(0)
+        await cancel([task])
+
+    asyncio.run(scenario())
+    assert collections == [400]
+
+
 def test_old_garbage_is_collected_once_the_heap_has_grown(monkeypatch):
     monkeypatch.setattr(garbage, "_CHECK_EVERY", 0.001)
 
