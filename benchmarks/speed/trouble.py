@@ -19,6 +19,7 @@ from heartbeat.monitor.history.availability import Watch
 
 ON_HOST = 8
 _IN_A_PROCESS = 4200  # Agents. Each needs two open files.
+_HANG_WATCHED = 60.0  # From the deadline.
 _ALARMING = [*FAILING, State.SUSPECT]
 
 
@@ -70,7 +71,7 @@ def _monitor(made: Rig, *options: object) -> psutil.Popen:
 
 
 def hang(agents: int, interval: float, rest: float) -> dict[str, float]:
-    """One job that runs for `rest` seconds, and then hangs until every other rank is shown as waiting."""
+    """One job that runs for `rest` seconds, and then hangs for a minute past its deadline."""
     ranks = agents * ON_HOST
     hung = ranks * 3 // 5 + 3
     with rig() as made, heartbeat.Client(GRPC, timeout=60) as client:
@@ -88,6 +89,7 @@ def hang(agents: int, interval: float, rest: float) -> dict[str, float]:
         monitor = _monitor(made, targets, "--interval", f"{interval}s")
         until(lambda: _count(client, State.HEALTHY) == ranks, timeout=600, every=1)
         figures = {"ranks": ranks, "rest": rest, "listed_seconds": time.monotonic() - began}
+        figures["waiting_seconds"] = _HANG_WATCHED
         time.sleep(10)
         alarms = Alarms(client)
         used, began, peak = cpu(monitor), time.monotonic(), 0.0
@@ -97,21 +99,22 @@ def hang(agents: int, interval: float, rest: float) -> dict[str, float]:
         figures |= {"cores": (cpu(monitor) - used) / (time.monotonic() - began), "megabytes": peak}
         figures["false_verdicts"] = len(alarms.seen)
 
-        def all_wait() -> bool:
-            figures["hang_megabytes"] = max(figures.get("hang_megabytes", 0), megabytes(monitor))
-            return _count(client, State.WAITING) == ranks - 1
-
         tally(*fleets)
         with probing() as round_trips:
             alarms.seen.clear()
             deadline = time.monotonic() + DEADLINE
             for fleet in fleets:
                 fleet.send_signal(signal.SIGUSR1)
-            until(all_wait, timeout=300, every=0.5)
-            figures["all_waiting_seconds"] = time.monotonic() - deadline
-            used, began = cpu(monitor), time.monotonic()
-            until(lambda: all_wait() and time.monotonic() - began > 30, every=1)
-            figures["hang_cores"] = (cpu(monitor) - used) / (time.monotonic() - began)
+            time.sleep(DEADLINE)
+            used, waiting, peak = cpu(monitor), 0, 0.0
+            while time.monotonic() - deadline < _HANG_WATCHED:
+                time.sleep(0.5)
+                peak = max(peak, megabytes(monitor))
+                if (now_waiting := _count(client, State.WAITING)) > waiting:
+                    waiting = now_waiting
+                    figures["waiting_seconds"] = time.monotonic() - deadline
+            figures["hang_cores"] = (cpu(monitor) - used) / (time.monotonic() - deadline)
+        figures |= {"waiting": waiting, "hang_megabytes": peak}
         named = [at for at, e in alarms.seen if e.kind is Kind.GROUP and e.reason.startswith(f"rank-{hung} ")]
         figures["named_seconds"] = min(named) - deadline
         figures["innocents"] = len({e.worker for _, e in alarms.seen} - {"", f"rank-{hung}"})
