@@ -76,8 +76,9 @@ def _rank(rank: int, folder: str, blocks: int) -> None:
     torch.set_num_threads(1)
     switch = _switch()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=_RANKS)
-    sampler = next(thread for thread in threading.enumerate() if thread.name == "heartbeat")
-    clock = time.pthread_getcpuclockid(sampler.ident or 0)
+    time.sleep(0.5)  # For the adapters' thread to have begun.
+    (sampler,) = sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}
+    clock = time.pthread_getcpuclockid(sampler)
     for name, steps in (("DDP", _steps(sharded=False)), ("FSDP2", _steps(sharded=True))):
         _block(steps)
         began, sampled, pairs = time.monotonic(), time.clock_gettime(clock), []
