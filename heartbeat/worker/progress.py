@@ -114,8 +114,8 @@ class Reporter:
         counted, self.counts_calls = bool(self._beats) and self.counts_calls, False
         if number is not None and self._step is None:
             self.record.ints[STEP] = number
-        self.renew_phase()
-        if frame := self.open_frame():
+        self.renew(frame := self.open_frame())
+        if frame:
             frame.advances += 1
         if not counted:
             self.count_step()
@@ -146,7 +146,7 @@ class Reporter:
         # After two steps without a mark, more of them change nothing.
         if marks != self._marks_two_steps_ago:
             self._marks_two_steps_ago, self._marks_at_step = self._marks_at_step, marks
-            self._stepping_thread = _thread.get_native_id()
+            self._stepping_thread = self.thread.id or _thread.get_native_id()
             record.ints[layout.MARKS_PER_STEP] = self._marks_per_step.at_step(marks)
             record.ints[layout.MARKS_AT_STEP] = marks
         record.ints[BEATS] = self._beats = self._beats + 1

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import re
 
 import pytest
 
@@ -108,7 +109,7 @@ def test_torch(stage):
     worker.run("gate.set(); saving.result()")
     until(lambda: (stage.one().checkpoint.step, stage.one().checkpoint.path) == (10, "later"))
 
-    # The compiler makes the same graphs with the hooks as without them.
+    # The compiler makes the same graphs with the hooks as without them, and compiles no hook.
     compile_all = """
         torch.compiler.reset()
         graphs = []
@@ -128,6 +129,8 @@ def test_torch(stage):
         print(graphs)
     """
     graphs = worker.run(compile_all)
+    compiled = worker.run("print(*{m.co_filename for m in torch._dynamo.utils.get_compilation_metrics()})")
+    assert "sgd.py" in compiled and not re.search("heartbeat/(instrument|worker)/", compiled)
     seen = stage.one()
     assert (seen.position.beats, stage.phases()) == (14, []) and seen.phases["compile"].completed
 
@@ -171,7 +174,7 @@ def test_what_only_a_gpu_shows(stage):
         torch.cuda.is_current_stream_capturing = lambda: False
         run, events = training.current(), [Event(), Event()]
         for value, event in zip(("nan", "1"), events):
-            run.losses._parts.append(loss._Part(torch.tensor(float(value)), event))
+            run.losses._copies.append(loss._Copy(torch.tensor(float(value)), event))
             run.step()
     """)
     assert stage.one().numbers == {}

@@ -89,7 +89,7 @@ class _Optimizers:
 
     def __init__(self) -> None:
         self._counting: Any = lambda: None
-        self._began = False
+        self._began = self._is_new = False
         self._missed: dict[int, int] = {}
 
     def before_step(self, optimizer: Any, *_: Any) -> None:
@@ -97,7 +97,7 @@ class _Optimizers:
             self._missed[id(optimizer)] = missed = self._missed.get(id(optimizer), 0) + 1
             if self._counting() is not None and missed < _TAKE_OVER:
                 return
-            self._counting = weakref.ref(optimizer)
+            self._counting, self._is_new = weakref.ref(optimizer), True
         self._began = True
         self._missed.clear()
 
@@ -105,7 +105,8 @@ class _Optimizers:
         # A subclass that calls its parent's `step` runs the hooks twice, one pair inside the other.
         if self._began and self._counting() is optimizer and (run := training.current()):
             self._began = False
-            if not run.knows_device:
+            if self._is_new:
+                self._is_new = False
                 run.note_device(next((p for group in optimizer.param_groups for p in group["params"]), None))
             if not run.frameworks:
                 run.step()
@@ -145,7 +146,7 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
     )
     run.exhausted = False
     _count_compiled_step(run)
-    if run.rests_after_loader:
+    if run.in_interlude and run.rests_after_loader:
         run.end_interlude()
     leave = run.phase(FIRST_BATCH if starts else DATA)
 
@@ -160,15 +161,17 @@ def _fetch(run: Training, iterator: Any, /) -> End | None:
     return end
 
 
-def _backward(run: Training, /, *args: Any, **kwargs: Any) -> End | None:
+def _backward(
+    run: Training, /, tensors: Any = None, grad_tensors: Any = None, *_: Any, **__: Any
+) -> End | None:
     if torch._C._current_graph_task_id() != -1:
         return None  # Activation checkpointing calls it from within a backward pass.
     _count_compiled_step(run)
     if not run.reports:
         return None  # Gradients alone, as for a saliency map, are no training.
-    if hooks.argument(args, kwargs, 1, "grad_tensors") is None:
-        roots = hooks.argument(args, kwargs, 0, "tensors")
-        run.losses.add(roots[0] if isinstance(roots, list | tuple) and roots else roots, Origin.BACKWARD)
+    if grad_tensors is None:
+        loss = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else tensors
+        run.losses.add(loss, Origin.BACKWARD)
     # `attach` splits the pass into `backward` and `allreduce` itself.
     leave = None if run.attached else run.phase("backward")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,9 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 from heartbeat.instrument.adapter import Adapter
 from heartbeat.instrument.torch import training
 from heartbeat.instrument.torch.training import Training
+from heartbeat.worker.safety import reraise_if_from_handler
+
+Begin = Callable[..., "training.End | None"]
 
 
 class TrainingAdapter(Adapter):
@@ -43,21 +47,46 @@ class TrainingAdapter(Adapter):
         return uncompiled
 
     def _skip_wrappers(self, eval_frame: Any) -> None:
-        for wrapper in (self.guard(len), self.around(lambda: None, None, None)):
+        for wrapper in (self.guard(len), self._followed(len, lambda run: None)):
             eval_frame.skip_code(wrapper.__code__)
 
-    def follow(self, owner: Any, name: str, begin: Callable[..., training.End | None], *exports: str) -> None:
+    def _followed(self, original: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+        """Like `around`, with `guard` spelled out, since a few of these run in every step."""
+        finish = self.guard(lambda end, result, error: end(result, error))
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not self.on:
+                return original(*args, **kwargs)
+            end, compiler = None, set_eval_frame(None)
+            try:
+                if run := training.current():
+                    end = begin(run, *args, **kwargs)
+            except Exception as error:
+                reraise_if_from_handler(error)
+                self.failed(error)
+            finally:
+                set_eval_frame(compiler)
+            if end is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                finish(end, None, error)
+                raise
+            finish(end, result, None)
+            return result
+
+        return call
+
+    def follow(self, owner: Any, name: str, begin: Begin, *exports: str) -> None:
         """Call `end = begin(training, *args, **kwargs)` before that function, and `end(result, error)` after.
 
-        `exports` are the modules that may already have imported the function under the same name.
+        Use this in place of `wrap`, whose hooks the compiler would compile. `exports` are the modules that may
+        already have imported the function under the same name.
         """
         original = getattr(owner, name)
-
-        def before(*args: Any, **kwargs: Any) -> training.End | None:
-            run = training.current()
-            return None if run is None else begin(run, *args, **kwargs)
-
-        self.wrap(owner, name, before, _end)
+        self.patch(owner, name, lambda _: self._followed(original, begin))
         # TorchScript knows `torch.save` and `backward` by their identity, and cannot compile their source.
         if operator := _find_builtin(original):
             _register_builtin(getattr(owner, name), operator)
@@ -77,8 +106,3 @@ class TrainingAdapter(Adapter):
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> Any:
     """An argument of a hooked call, however it was passed. None if it was not."""
     return args[index] if index < len(args) else kwargs.get(name)
-
-
-def _end(end: training.End | None, result: Any, error: BaseException | None) -> None:
-    if end is not None:
-        end(result, error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from heartbeat.worker import reporter, work
+from heartbeat.worker import reporter
 from heartbeat.worker.record import layout
 
 _NAME = "loss"
@@ -25,19 +25,21 @@ class Origin(IntEnum):
     FRAMEWORK = 3
 
 
-class _Part(NamedTuple):
-    """One micro-batch's loss: a number, or a copy that is on its way from the GPU until `event` has passed."""
+class _Copy(NamedTuple):
+    """One micro-batch's loss, which is on its way from the GPU until `event` has passed."""
 
     value: Any
-    event: Any = None
+    event: Any
 
 
 class Losses:
     def __init__(self) -> None:
         self._origin = Origin.BACKWARD
         self._averaged = False
-        self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
-        self._unread: deque[tuple[int, list[_Part], int]] = deque(maxlen=_MOST_UNREAD)
+        # The parts of this step's loss: the sum and count of those on the host, and the others.
+        self._sum, self._summed = 0.0, 0
+        self._copies: deque[_Copy] = deque(maxlen=_MOST_PARTS)
+        self._unread: deque[tuple[int, float, list[_Copy], int]] = deque(maxlen=_MOST_UNREAD)
         self._written: float | None = None
         self._yielded = False
 
@@ -49,27 +51,36 @@ class Losses:
         if not loss.is_floating_point() or torch._C._functorch.is_functorch_wrapped_tensor(loss):
             return
         if origin > self._origin:
-            self._parts.clear()
+            self._sum, self._summed = 0.0, 0
+            self._copies.clear()
         self._origin, self._averaged = origin, averaged
         if loss.is_cpu:
-            self._parts.append(_Part(loss.item()))
+            self._sum += loss.item()
+            self._summed += 1
         elif loss.is_cuda and not torch.cuda.is_current_stream_capturing():
             copy, event = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
             event.record(torch.cuda.current_stream(loss.device))
-            self._parts.append(_Part(copy, event))
+            self._copies.append(_Copy(copy, event))
 
     def report(self) -> None:
         """A step has ended. Report the losses that have arrived, each under the step that it belongs to."""
-        if self._parts:
-            divisor = len(self._parts) if self._averaged else 1
-            self._unread.append((reporter.current().step, [*self._parts], divisor))
-            self._parts.clear()
-        while self._unread and _have_arrived(self._unread[0][1]):
-            step, parts, divisor = self._unread.popleft()
-            self._write(sum(float(part.value) for part in parts) / divisor, step)
+        active = reporter.current()
+        if parts := self._summed + len(self._copies):
+            divisor = parts if self._averaged else 1
+            self._unread.append((active.step, self._sum, [*self._copies], divisor))
+            self._sum, self._summed = 0.0, 0
+            self._copies.clear()
+        while self._unread:
+            step, total, copies, divisor = self._unread[0]
+            if copies and not _have_arrived(copies):
+                return
+            self._unread.popleft()
+            for copy in copies:
+                total += float(copy.value)
+            self._write(active, total / divisor, step)
 
-    def _write(self, loss: float, step: int) -> None:
-        record = reporter.current().record
+    def _write(self, active: reporter.Reporter, loss: float, step: int) -> None:
+        record = active.record
         names = record.notes["numbers"]
         if _NAME in names:
             # Any other value there is the job's own `beat(loss=...)`, which from now on is the only one.
@@ -77,10 +88,9 @@ class Losses:
             self._yielded = self._yielded or (shown != self._written and shown == shown)
         if not self._yielded:
             self._written = loss
-            work.numbers({_NAME: loss}, step)
+            active.numbers.set({_NAME: loss}, step)
 
 
-def _have_arrived(parts: list[_Part]) -> bool:
-    events = [part.event for part in parts if part.event is not None]
+def _have_arrived(copies: list[_Copy]) -> bool:
     # While a CUDA graph is being captured, even asking about an event would spoil it.
-    return not events or (not torch.cuda.is_current_stream_capturing() and all(e.query() for e in events))
+    return not torch.cuda.is_current_stream_capturing() and all(copy.event.query() for copy in copies)

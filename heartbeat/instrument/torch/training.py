@@ -34,7 +34,6 @@ class Training:
         )
         self._saves: set[object] = set()  # Those under way. One checkpoint is often made of several.
         self._interlude: reporter.OpenPhase | None = None
-        self.knows_device = False
 
     @property
     def reports(self) -> bool:
@@ -43,6 +42,10 @@ class Training:
     @property
     def attached(self) -> bool:
         return lockstep.attached is not None and lockstep.attached.reporter is reporter.active
+
+    @property
+    def in_interlude(self) -> bool:
+        return self._interlude is not None
 
     @property
     def saves(self) -> bool:
@@ -72,10 +75,13 @@ class Training:
 
     def phase(self, name: str, patient: bool = False) -> End | None:
         """Open it, unless the job or another adapter has just done so."""
-        if self.innermost() == name:
+        active = reporter.active or reporter.current()
+        if active.innermost.get() is not None and self.innermost() == name:
             return None
-        frame = work.enter(name, patient=patient)
-        return lambda result, error: work.leave(frame)
+        if patient:
+            active.make_patient(name)
+        frame = active.enter(name)
+        return lambda result, error: active.leave(frame)
 
     def begin_interlude(self, name: str) -> None:
         """Until the next step, the process does something else, which gets the start-up timeout."""
@@ -139,26 +145,25 @@ class Training:
 
     def note_device(self, tensor: Any) -> None:
         """Say which GPU this is. A tensor that is on it shows that asking will not initialize CUDA."""
-        if not self.knows_device and getattr(tensor, "is_cuda", False):
-            self.knows_device = True
+        if getattr(tensor, "is_cuda", False):
             if uuid := getattr(torch.cuda.get_device_properties(tensor.device), "uuid", None):
                 work.attribute("device", f"GPU-{uuid}")
 
 
-_by_pid: dict[int, Training | None] = {}
+_of_this_process: list[Training | None] = []  # Empty until the first hook runs.
+os.register_at_fork(after_in_child=_of_this_process.clear)
 
 
 def current() -> Training | None:
     """None in a process that only helps a rank. Asking does not register the process."""
-    pid = os.getpid()
-    if pid not in _by_pid:
-        _by_pid[pid] = None if _is_helper() else Training()
-    return _by_pid[pid]
+    if not _of_this_process:
+        _of_this_process.append(None if _is_helper() else Training())
+    return _of_this_process[0]
 
 
 def close() -> None:
     """An adapter has turned itself off, and will not end what it began."""
-    if run := _by_pid.get(os.getpid()):
+    if _of_this_process and (run := _of_this_process[0]):
         run.frameworks = 0
         run.end_interlude()
 
