@@ -22,8 +22,8 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It is run as a script.
 
 from benchmarks.simulated_agent import DEADLINE, SimulatedAgent, Tally, healthy_ranks
-from heartbeat.agent.agent import POLL_EVERY
 from heartbeat.agent.dialler import Dialler
+from heartbeat.core.progress.calm import POLL_EVERY
 from heartbeat.rpc import standard
 from heartbeat.rpc.credentials import Access
 from heartbeat.rpc.guard import Guard

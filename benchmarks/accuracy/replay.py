@@ -18,12 +18,12 @@ from typing import Any
 import msgspec
 
 from heartbeat.agent import recorder
-from heartbeat.agent.agent import POLL_EVERY
 from heartbeat.core.fleet.entries import Sample
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.model.target import Target
+from heartbeat.core.progress.calm import POLL_WHEN_CALM
 from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.table import WorkerTable
@@ -61,7 +61,7 @@ class _Agent:
         self.name, self.polls = f"node{number + 1}", lines[1:]
         self.table = WorkerTable(msgspec.convert(lines[0]["settings"], JudgeSettings), _RETENTION)
         self.sent = (-1, 0.0)  # The revision last sent to the monitor, and when.
-        self._pauses = Pauses(self.polls[0][0], POLL_EVERY)
+        self._pauses = Pauses(self.polls[0][0], POLL_WHEN_CALM)
         self._fields: dict[str, dict[str, Any]] = {}
         self._seen: dict[str, Observation] = {}
 

@@ -21,13 +21,13 @@ from heartbeat.core.errors import NotFoundError
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.policy.lease import Leases
+from heartbeat.core.progress.calm import POLL_EVERY, POLL_WHEN_CALM, time_to_next_poll
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.table import LocalWorker, StopOrder, WorkerTable
 from heartbeat.core.text import count, fold, quote
 from heartbeat.rpc.control import AgentControl
 from heartbeat.system.logs import Repeats, log
 
-POLL_EVERY = 0.25
 DEFAULT_GRACE = 30.0
 _LEAST_GAP = 0.005  # Between polls, however often the sources wake us.
 _FRESH_FOR = 0.05
@@ -67,7 +67,7 @@ class Agent:
         self._memory = memory
         self._recorder = Recorder.from_environment(table)
         self._loop = asyncio.get_running_loop()
-        self._pauses = Pauses(time.monotonic(), POLL_EVERY)
+        self._pauses = Pauses(time.monotonic(), POLL_WHEN_CALM)
         self._timer: asyncio.TimerHandle | None = None  # None before the start and after the end.
         self._polled_at = -math.inf
         self._woken = False
@@ -105,8 +105,6 @@ class Agent:
     def poll(self) -> None:
         if self._timer is None:
             return
-        self._timer.cancel()
-        self._timer = self._loop.call_later(POLL_EVERY, self.poll)
         self._woken = False
         now = self._polled_at = time.monotonic()
         self._pauses.tick(now)
@@ -115,6 +113,10 @@ class Agent:
                 step(now)
             except Exception:
                 self._repeats.warn(step.__name__, "a fault in the agent; it goes on", trace=True)
+        if self._timer is not None:
+            self._timer.cancel()
+            gap = time_to_next_poll(self.table.reports, now - self.table.changed_at)
+            self._timer = self._loop.call_later(max(now + gap - time.monotonic(), 0), self.poll)
 
     def order(self, reason: str, grace: float | None = None, *, by_signal: bool = False) -> StopOrder:
         deadline = time.monotonic() + (self.draining.grace if grace is None else grace)

@@ -1,7 +1,6 @@
 """The entry point: finds the command, and turns errors into one line and an exit code."""
 
 import atexit
-import difflib
 import gc
 import importlib
 import os
@@ -99,6 +98,8 @@ def main() -> NoReturn:
     arguments = sys.argv[1:] or ["--help"]
     name = arguments[0] if arguments[0] in COMMANDS else None
     if name is None and not arguments[0].startswith("-"):
+        import difflib
+
         near = difflib.get_close_matches(arguments[0], COMMANDS, 1)
         hint = f"did you mean '{near[0]}'?" if near else "see 'heartbeat --help'"
         _fail(f"there is no command {quote(arguments[0])}; {hint}", BAD_USAGE)

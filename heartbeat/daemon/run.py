@@ -22,6 +22,7 @@ from heartbeat.core.text import printable
 from heartbeat.daemon.daemon import Daemon, configure_log
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
 from heartbeat.system.logs import log
+from heartbeat.system.resources import share_one_heap
 from heartbeat.system.slow_disk import bounded, is_told_to_end
 from heartbeat.worker import identity
 
@@ -41,6 +42,7 @@ def run_command(
 
     Bad input is an error before the command starts. After any other fault the command runs unwatched.
     """
+    share_one_heap()
     launch = Launch(argv)  # Before signals are blocked, since a folder on PATH may hang.
     inbox = SignalInbox()
     launch.environment.update(variables)

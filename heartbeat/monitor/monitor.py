@@ -274,8 +274,10 @@ class Monitor:
                     self._repeats.warn(
                         "full", f"over {limits.WORKERS_PER_MONITOR} workers; the rest are left out"
                     )
-                await self._upkeep.read_unread()
-                await self._upkeep.diagnose_small()
+                if self._membership.unread:
+                    await self._upkeep.read_unread()
+                if scheduler.due(time.monotonic()):
+                    await self._upkeep.diagnose_small()
                 if not self._diagnosing and self._upkeep.large_groups_due():
                     spawn(self._upkeep.diagnose_large(), "the diagnosis of a large group", self._diagnosing)
                 self._settle()

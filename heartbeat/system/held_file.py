@@ -16,7 +16,9 @@ from heartbeat.system.paths import runtime_dir
 from heartbeat.system.slow_disk import NoAnswerError, bounded
 from heartbeat.system.tasks import keep_thread
 
-_CHECK_EVERY = 0.5
+_PLACE_EVERY = (
+    5.0  # Finding out where the file belongs costs several times as much as seeing that it is there.
+)
 _LONGEST = 4096
 
 
@@ -26,13 +28,16 @@ class HeldFile:
     A cleaner of temporary files may remove the file, so a thread saves it again.
     """
 
-    def __init__(self, kind: str, address: str, text: str, *, wait: bool = True) -> None:
+    def __init__(
+        self, kind: str, address: str, text: str, *, wait: bool = True, check_every: float = 0.5
+    ) -> None:
         """Without `wait`, even the first save is left to that thread."""
         self.path: Path | None = None
         self.text = text
         self.missing_at = -math.inf  # When callers last could not have read it. Infinite while they cannot.
         self.problem = ""  # Why it could not be saved at first.
-        self._kind, self._address = kind, address
+        self._kind, self._address, self._check_every = kind, address, check_every
+        self._placed_at = -math.inf
         self._descriptor: int | None = None
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -60,7 +65,7 @@ class HeldFile:
             with contextlib.suppress(OSError, UsageError):
                 self._save()
             self.missing_at = -math.inf if self._is_saved() else math.inf
-        while not self._closed.wait(_CHECK_EVERY):
+        while not self._closed.wait(self._check_every):
             if self._is_saved() and not self._is_misplaced():
                 continue
             was_saved, self.missing_at = self.missing_at < math.inf, math.inf
@@ -84,6 +89,9 @@ class HeldFile:
 
     def _is_misplaced(self) -> bool:
         """Readers look in /tmp only for as long as the user's own runtime folder cannot be used."""
+        if (now := time.monotonic()) < self._placed_at + _PLACE_EVERY:
+            return False
+        self._placed_at = now
         try:
             return self.path != held_path(self._kind, self._address)
         except UsageError:

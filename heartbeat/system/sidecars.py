@@ -18,7 +18,7 @@ def enlist(address: str) -> HeldFile:
     if addresses.unix_path(address) is None:
         host, port = addresses.split(address)
         address = addresses.join(_WILDCARDS.get(host, host), port)
-    return HeldFile(_FOLDER, address, address, wait=False)
+    return HeldFile(_FOLDER, address, address, wait=False, check_every=2.0)
 
 
 def listed() -> list[str]:

@@ -103,8 +103,9 @@ class _ProbeThread:
                 self._answered = asked
             cost = time.thread_time() - began
             # Even workers that keep changing cannot keep it busy.
-            self._closed.wait(min(10 * cost, _LONGEST_REST))
-            self._hurried.wait(min(max(LOOK_EVERY, _RESTS * cost), _LONGEST_REST))
+            earliest = time.monotonic() + min(10 * cost, _LONGEST_REST)
+            if self._hurried.wait(min(max(LOOK_EVERY, _RESTS * cost), _LONGEST_REST)):
+                self._closed.wait(earliest - time.monotonic())
 
     def _look(self) -> None:
         workers, before = self.workers, (self._of_living, self._of_dead)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member, Slowdown
+from heartbeat.core.progress.pace import lower_median
 
 _RANK_REVIEWS = 3
 _WORKER_REVIEWS = 4  # One long job depresses a rate for longer than it moves a median.
@@ -155,15 +156,15 @@ def _costs(members: Sequence[Member], steps: Mapping[str, _Step]) -> Iterator[_C
         yield from _slow_ranks(stage, steps)
     for pool in pools.values():
         if len(pool) >= _FEWEST_WORKERS:
-            usual = _lower_median([1 / member.report.steps_per_second for member in pool])
+            usual = lower_median([1 / member.report.steps_per_second for member in pool])
             yield from (_Cost(m, own, usual) for m in pool if (own := 1 / m.report.steps_per_second) > usual)
 
 
 def _slow_ranks(stage: list[Member], steps: Mapping[str, _Step]) -> Iterator[_Cost]:
-    usual = _lower_median([member.report.compute_seconds for member in stage])
-    usual_wait = -_lower_median([-member.report.wait_seconds for member in stage])
+    usual = lower_median([member.report.compute_seconds for member in stage])
+    usual_wait = -lower_median([-member.report.wait_seconds for member in stage])
     timed = [steps[member.name].phases for member in stage if member.name in steps]
-    usual_data = _lower_median([phases.get(_DATA, 0.0) for phases in timed] or [0.0])
+    usual_data = lower_median([phases.get(_DATA, 0.0) for phases in timed] or [0.0])
     for member in with_breaks(stage):
         report, step = member.report, steps.get(member.name)
         excess = report.compute_seconds - usual
@@ -190,7 +191,7 @@ def _slow_phase(member: Member, step: _Step, timed: list[Mapping[str, float]], u
     a phase is no more than `usual`, their work in a whole step, and the straggler hardly waits at all.
     """
     report, sample = member.report, timed[:: len(timed) // _PEERS_SAMPLED + 1]
-    theirs = {phase: _lower_median([peer.get(phase, 0.0) for peer in sample]) for phase in step.phases}
+    theirs = {phase: lower_median([peer.get(phase, 0.0) for peer in sample]) for phase in step.phases}
     most = max(usual - theirs.get(_DATA, 0.0), 0.0)
     extra = {
         f"in {phase}": seconds - min(theirs[phase], usual if phase == _DATA else most)
@@ -201,7 +202,3 @@ def _slow_phase(member: Member, step: _Step, timed: list[Mapping[str, float]], u
     where = max(extra, key=extra.__getitem__)
     telling = extra[where] >= max((report.compute_seconds - usual) / 2, report.wait_seconds)
     return where if step.phases and telling else ""
-
-
-def _lower_median(values: list[float]) -> float:
-    return sorted(values)[(len(values) - 1) // 2]

@@ -27,6 +27,9 @@ class UnreadReplies:
         self._window_ends = -math.inf
         self._read = {False: 0, True: 0}  # Workers in this window, by whether they were pushed.
 
+    def __bool__(self) -> bool:
+        return bool(self._replies)
+
     def put_aside(self, watched: WatchedTarget, reply: UnreadReply) -> bool:
         """Keep the reply and return true, unless there is time to read it now."""
         if reply.sample.at >= self._window_ends:

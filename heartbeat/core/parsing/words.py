@@ -1,6 +1,5 @@
 """Words from a fixed list, as people type them."""
 
-import difflib
 from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import TypeVar
@@ -21,5 +20,7 @@ def parse_members(kind: type[E], texts: Iterable[str]) -> frozenset[E]:
 
 def nearest(word: str, valid: Collection[str], cutoff: float = 0.6) -> str:
     """The end of a message about a word that is none of the valid ones."""
+    import difflib  # Only a mistake needs it, and a sidecar would hold it for good.
+
     close = difflib.get_close_matches(word[:80].lower().replace("_", "-"), valid, n=1, cutoff=cutoff)
     return f"did you mean {quote(close[0])}?" if close else f"use one of {', '.join(valid)}"

@@ -17,15 +17,13 @@ from heartbeat.core.parsing.durations import spell
 from heartbeat.core.policy.firing_id import firing_id, leading
 from heartbeat.core.policy.rules import ActionSettings, Rule, seconds
 from heartbeat.core.policy.safeguards import Plan, plan
+from heartbeat.core.policy.timing import FLEET_WAIT, SETTLE, TOGETHER
 from heartbeat.core.policy.trouble import GROUP, Trouble, matching
 from heartbeat.core.text import fold
 
 LINGER = 5.0  # A shorter recovery does not end an episode.
-SETTLE = 15.0  # After a restart, how long the fleet gets to show that an episode goes on.
-FLEET_WAIT = 3.0  # A lost agent may be the first of many.
 DIAGNOSIS_WAIT = 3.0  # In a large group a worker's verdict comes before the group's.
 BRAKE_RELEASE = 10.0  # Verdicts need a moment after a fleet event.
-TOGETHER = 15.0  # Independent workers that fail within this long of the first are one incident.
 FURTHER = 32  # The most further firings that an episode keeps open.
 LONGEST_STEP = 2.0  # A longer gap between two looks is our own pause, and counts against nobody.
 

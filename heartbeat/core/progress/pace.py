@@ -6,7 +6,6 @@ peers, without being further into the step.
 """
 
 from collections import deque
-from statistics import median
 from typing import NamedTuple
 
 from heartbeat.core.model.observation import Observation, PhaseTotals
@@ -97,8 +96,12 @@ class Pace:
         if len(splits) >= _FEWEST_SAMPLES and after.at - self._split_at >= 1.0:
             # Medians, so that one checkpoint does not make its rank look slow.
             self._split_at = after.at
-            self.compute_seconds = median(split[1] for split in splits)
-            self.wait_seconds = max(median(split[2] for split in splits), 0.0)
+            self.compute_seconds = lower_median([split[1] for split in splits])
+            self.wait_seconds = max(lower_median([split[2] for split in splits]), 0.0)
+
+
+def lower_median(values: list[float]) -> float:
+    return sorted(values)[(len(values) - 1) // 2]
 
 
 def is_detour(phase: str, seen: Observation) -> bool:

@@ -67,6 +67,7 @@ class WorkerTable:
         self.entries: dict[Key, LocalWorker] = {}
         self.reports: list[Report] = []
         self.revision = 0
+        self.changed_at = 0.0  # When that revision began.
         self.refused = 0  # Workers beyond the limit.
         self.settled: list[str] = []  # Incarnations that their sources may now forget.
         self.blanket: StopOrder | None = None  # For every worker, also for those still to come.
@@ -138,7 +139,7 @@ class WorkerTable:
         essences = [report.essence() for report in self.reports]
         if essences != self._essences or not self.revision:
             self._essences = essences
-            self.revision += 1
+            self.revision, self.changed_at = self.revision + 1, now
 
     def _judge(self, entry: LocalWorker, seen: Observation, now: float, pauses: Pauses) -> None:
         order = entry.order = entry.order or self.blanket

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.states import FAILING, State
 from heartbeat.core.model.view import Event, Group, Kind
-from heartbeat.core.policy.engine import TOGETHER
+from heartbeat.core.policy.timing import TOGETHER
 from heartbeat.monitor.history.archive import headline, new_id
 from heartbeat.monitor.incidents.evidence import WORKERS
 

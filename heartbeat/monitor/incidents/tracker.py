@@ -12,7 +12,7 @@ from heartbeat.core.errors import NotFoundError
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.states import FAILING, State
 from heartbeat.core.model.view import Event, Group, Kind
-from heartbeat.core.policy.engine import FLEET_WAIT, SETTLE
+from heartbeat.core.policy.timing import FLEET_WAIT, SETTLE
 from heartbeat.core.text import quote
 from heartbeat.monitor.incidents.evidence import EvidenceSource, gather
 from heartbeat.monitor.incidents.flags import FlagIncidents

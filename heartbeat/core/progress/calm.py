@@ -1,0 +1,29 @@
+"""How often an agent looks at its workers. Looking is most of what it costs, and on most days nothing happens."""
+
+from collections.abc import Sequence
+
+from heartbeat.core.model.report import Report
+from heartbeat.core.model.states import ENDED, State
+from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
+
+POLL_EVERY = 0.25
+POLL_WHEN_CALM = 0.5
+
+_CALM_AFTER = 5.0
+_NEAR_DEADLINE = 2 * POLL_WHEN_CALM
+_AT_EASE = ENDED | {State.HEALTHY, State.IDLE}
+
+
+def time_to_next_poll(reports: Sequence[Report], unchanged_for: float) -> float:
+    """`unchanged_for` is the time since the last change in more than a counter.
+
+    Polls quicken before any deadline, so a stall is not told later for the calm before it. A death wakes the
+    agent by itself.
+    """
+    calm = unchanged_for >= _CALM_AFTER and all(map(_is_at_ease, reports))
+    return POLL_WHEN_CALM if calm else POLL_EVERY
+
+
+def _is_at_ease(report: Report) -> bool:
+    near = report.deadline and report.silence > min(report.deadline - _NEAR_DEADLINE, SHORTEST_DEADLINE / 2)
+    return report.state in _AT_EASE and not near
