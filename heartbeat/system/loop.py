@@ -16,7 +16,9 @@ from heartbeat.system.tasks import in_thread
 T = TypeVar("T")
 
 _SLICE, _REST = 0.003, 0.002
-_THREAD_SLICE = 0.004
+_LONGEST_SLICE = 0.05
+_BEHIND = 0.06  # A loop that usually takes longer than this to come back is full.
+_SMOOTHING = 0.25
 _REFILLS = 4
 
 
@@ -83,6 +85,23 @@ async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+class Slices:
+    """How long a pass over the fleet may run before it gives the loop a turn.
+
+    Slices are short while the loop has time to spare. A loop that is full of pings takes 100 ms and more to come
+    back, and with short slices a diagnosis would then take minutes. So they grow with the usual time away, but
+    only in such a loop: passes that run together count each other as time away, and would all grow.
+    """
+
+    def __init__(self, now: float) -> None:
+        self.ends_at = now + _SLICE
+        self._away = 0.0
+
+    def resume(self, left_at: float, now: float) -> None:
+        self._away += _SMOOTHING * (now - left_at - self._away)
+        self.ends_at = now + min(max(_SLICE, (self._away - _BEHIND) / 2), _LONGEST_SLICE)
+
+
 async def in_turns(work: Callable[[Callable[[], None]], T], name: str) -> T:
     """Run a long computation in a thread that takes turns with the loop, as `paced` does.
 
@@ -90,25 +109,24 @@ async def in_turns(work: Callable[[Callable[[], None]], T], name: str) -> T:
     5 ms to get the GIL back. So `work` is given a function to call often, which blocks while the loop has its turn.
     """
     loop, resumed = asyncio.get_running_loop(), threading.Event()
-    until = time.monotonic() + _THREAD_SLICE
+    slices = Slices(time.monotonic())
 
     def give_way() -> None:
-        nonlocal until
-        if time.monotonic() > until and not loop.is_closed():
+        if (now := time.monotonic()) > slices.ends_at and not loop.is_closed():
             resumed.clear()
             loop.call_soon_threadsafe(loop.call_later, _REST, resumed.set)
             resumed.wait(1.0)
-            until = time.monotonic() + _THREAD_SLICE
+            slices.resume(now, time.monotonic())
 
     return await in_thread(lambda: work(give_way), name)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """The items, with a turn for the watchdog whenever making and using them has taken a few milliseconds."""
-    until = time.monotonic() + _SLICE
+    """The items, with a turn for the watchdog whenever making and using them has taken a slice of time."""
+    slices = Slices(time.monotonic())
     for item in items:
         yield item
-        if time.monotonic() > until:
+        if (now := time.monotonic()) > slices.ends_at:
             # One ping takes several turns of the loop, so a bare yield would not let it finish.
             await asyncio.sleep(_REST)
-            until = time.monotonic() + _SLICE
+            slices.resume(now, time.monotonic())

@@ -24,9 +24,9 @@ def host(number, state="healthy", hung=None):
 
 
 class Job(World):
-    def __init__(self):
+    def __init__(self, hosts=HOSTS):
         super().__init__()
-        for number in range(HOSTS):
+        for number in range(hosts):
             self.hear(f"n{number}:1", *host(number))
         self.wait(1)
         self.reads = 0
@@ -75,6 +75,16 @@ def test_a_stalled_rank_that_no_peer_waits_for_is_not_named_early(job):
     ranks[HUNG % ON_HOST] = host(HUNG // ON_HOST, "stalled", HUNG)[HUNG % ON_HOST]
     job.reply(HUNG // ON_HOST, ranks, pushed=True)
     assert not job.group.failing
+
+
+@pytest.mark.parametrize(("heard", "culprits"), [(HOSTS, (f"rank-{HUNG}",)), (HOSTS - 1, ())])
+def test_early_naming_needs_the_whole_job_but_no_diagnosis_of_it(heard, culprits):
+    job = Job(hosts=HOSTS // 2)
+    for number in range(HOSTS // 2, heard):
+        job.reply(number, host(number), pushed=False)
+    assert job.group.missing
+    job.reply(HUNG // ON_HOST, host(HUNG // ON_HOST, "stalled", HUNG), pushed=True)
+    assert job.group.culprits == culprits
 
 
 def test_a_diagnosis_from_before_the_hang_does_not_undo_the_naming(job):

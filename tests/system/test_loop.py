@@ -2,8 +2,9 @@ import asyncio
 import time
 
 import grpc
+import pytest
 
-from heartbeat.system.loop import LoopThread
+from heartbeat.system.loop import LoopThread, Slices
 from tests.harness import free_port
 
 
@@ -30,3 +31,15 @@ def test_a_turn_of_the_loop_takes_all_that_grpc_has_completed():
         assert thread.run(count_turns(), 120) < calls / 4
     finally:
         thread.stop()
+
+
+@pytest.mark.parametrize(
+    ("away", "length"),
+    [([0.05] * 30, 0.003), ([0.002] * 29 + [0.2], 0.003), ([0.14] * 30, 0.04), ([5.0] * 30, 0.05)],
+    ids=["busy", "one long turn", "full of pings", "paused"],
+)
+def test_a_pass_over_the_fleet_gets_a_share_of_a_busy_loop(away, length):
+    slices = Slices(0.0)
+    for seconds in away:
+        slices.resume(slices.ends_at, now := slices.ends_at + seconds)
+    assert slices.ends_at - now == pytest.approx(length, rel=0.02)

@@ -28,6 +28,11 @@ def _raise(group: str, error: Exception) -> None:
     raise error
 
 
+def _is_whole(group: WorkerGroup, world_size: int) -> bool:
+    ranks = {entry.report.rank for entry in group.entries.values() if entry.report.lockstep}
+    return ranks.issuperset(range(world_size))
+
+
 class DiagnosisTurn:
     """One diagnosis of a group: its workers as they were when each was added."""
 
@@ -206,11 +211,14 @@ class Scheduler:
     def _name_early(self, group: WorkerGroup, changed: list[Entry], now: float) -> None:
         """Only in a whole job that was running undisturbed. Anything subtler is left to the full diagnosis."""
         last = group.diagnosis
-        if not self._whole_fleet or last is None or last.state in FAILING or last.missing:
+        if not self._whole_fleet or last is None or last.state in FAILING:
             return
         stalled = (e for e in changed if e.report.state is State.STALLED and e.shown and not e.shown.reason)
         suspects = {entry: member for entry in stalled if early.may_be_culprit(member := entry.member())}
         if not 0 < len(suspects) <= _MOST_SUSPECTS:
+            return
+        # The last diagnosis may be from when the monitor had heard only a part of the job.
+        if last.missing and not _is_whole(group, next(iter(suspects)).report.world_size):
             return
         numbers = set().union(*map(early.some_peers, suspects.values()))
         peers = [

@@ -20,6 +20,7 @@ from heartbeat.system.tasks import keep_running
 _CONNECTIONS_IN_A_BATCH = 60
 _SPREAD_OVER = 1.0  # At most, unless the fleet is too large for that.
 _PINGS_IN_A_BATCH = 200
+_CHECKS_IN_A_BATCH, _MOST_TICKS_UNCHECKED = 500, 5
 _SPARE_DESCRIPTORS = 100
 _RELEASE_ON_STOP = 3.0
 _RELEASE_ON_DROP = 60.0
@@ -196,8 +197,10 @@ class PingLoop:
             elif session.link.is_worth_trying():
                 self._unconnected[session] = None
         self._connect()
-        for session in list(self._context.waiting):
-            self._guard(session.check, awake)
+        # Thousands wait when the monitor is short of time, and checking them all in each batch would take more.
+        if not tick % min(1 + len(self._context.waiting) // _CHECKS_IN_A_BATCH, _MOST_TICKS_UNCHECKED):
+            for session in list(self._context.waiting):
+                self._guard(session.check, awake)
         for session in [
             s for s, deadline in self._leaving.items() if not s.conversation.armed or now > deadline
         ]:
