@@ -1,12 +1,13 @@
 """What `--auto` adds to the start of a Python, and to a task or request: `python -m benchmarks.speed.services`.
 
 An empty task goes through the framework's own code with and without the adapter, but through no socket, whose noise
-would drown the difference. Each figure is CPU time, and the best of many short rounds, which other load disturbs least.
+would drown the difference. Its figure is CPU time, and the best of many short rounds, which other load disturbs least.
 """
 
 import asyncio
 import collections
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ from heartbeat.instrument import loader
 from heartbeat.worker import reporter
 from heartbeat.worker.record import layout
 
-_CALLS, _ROUNDS, _TURNS = 20, 300, 7
+_CALLS, _ROUNDS, _TURNS, _STARTS = 20, 300, 7, 200
 _ID = "3f1c9a52-7be0-4c1d-9a55-0d6e2b8c41f7"
 
 
@@ -217,14 +218,14 @@ def run() -> dict[str, float]:
             command = [sys.executable, "-m", "benchmarks.speed.services", name]
             return float(subprocess.check_output(command, env=env, cwd=HERE.parent))
 
-        def added(measure: Callable[[dict[str, str]], float], turns: int) -> float:
-            plain, watched = zip(*([measure(env) for env in both] for _ in range(turns)), strict=True)
-            return float(min(watched) - min(plain))
+        def added(name: str) -> float:
+            rounds = [[task_seconds(name, env) for env in both] for _ in range(_TURNS)]
+            return min(watched for _, watched in rounds) - min(plain for plain, _ in rounds)
 
-        found = {
-            name: 1e6 * added(lambda env, name=name: task_seconds(name, env), _TURNS) for name in ADAPTERS
-        }
-        return found | {"start": 1e3 * added(_start_seconds, 40)}
+        # A start is too long to be undisturbed, and the best of each kind may come from spells of unequal speed.
+        starts = [[_start_seconds(env) for env in both] for _ in range(_STARTS)]
+        start = statistics.median(watched - plain for plain, watched in starts)
+        return {name: 1e6 * added(name) for name in ADAPTERS} | {"start": 1e3 * start}
 
 
 def rows(found: dict[str, float]) -> list[tuple[str, str, str, bool]]:
