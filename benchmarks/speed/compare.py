@@ -1,6 +1,6 @@
-"""Measures Heartbeat and its peers in one run, and prints the table of docs/performance.md.
+"""Measures Heartbeat and its peers in one run, and prints the figures for docs/performance.md.
 
-The whole run takes about 40 minutes and wants an otherwise idle machine. It uses loopback ports 9090 to 22499.
+The whole run takes about 45 minutes and wants an otherwise idle machine. It uses loopback ports 9090 to 22499.
 """
 
 import argparse
