@@ -9,6 +9,7 @@ from heartbeat.agent.stacks.peer_waits import peer_wait
 from heartbeat.agent.stacks.py_spy import StackTaker
 from heartbeat.core.diagnosis.folding import fold_stacks
 from heartbeat.core.model.stacks import Frame, Process, Thread
+from heartbeat.instrument import timer
 from tests.harness import PATIENCE, until
 
 LIB = "/usr/lib/python3.11"
@@ -18,6 +19,7 @@ USER = "/job/train.py"
 HOOK = "/opt/heartbeat/instrument/adapter.py"
 BACKWARD = [f"{TORCH}/autograd/graph.py", f"{TORCH}/_tensor.py", USER]
 STARTED = f"{LIB}/threading.py"
+SAMPLER = timer.__file__
 
 
 def thread(*frames, pid=1, id=1):
@@ -40,6 +42,8 @@ def thread(*frames, pid=1, id=1):
         ([thread(*BACKWARD)], "backward"),
         ([thread(*BACKWARD), thread(STARTED, id=2)], "backward"),
         ([thread(*BACKWARD), thread(USER, id=2)], ""),  # A hook hangs on autograd's thread.
+        ([thread(*BACKWARD), thread(SAMPLER, id=2)], "backward"),
+        ([thread(STARTED, USER), thread(("get_rank", C10D), SAMPLER, id=2)], ""),
         ([thread(USER, *BACKWARD)], ""),
         ([thread(f"{TORCH}/nn/linear.py", f"{TORCH}/distributed/pipelining/stage.py", USER)], ""),
         ([thread(f"{TORCH}/distributed/checkpoint/filesystem.py", USER)], ""),

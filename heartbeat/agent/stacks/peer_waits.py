@@ -14,6 +14,7 @@ from heartbeat.core.model.stacks import Frame, Thread
 from heartbeat.core.model.waits import DEVICE, POINT_TO_POINT
 
 _C10D = "/torch/distributed/distributed_c10d.py"
+_ADAPTERS_THREAD = "/heartbeat/instrument/timer.py"  # It calls into torch, but does none of the job's work.
 # By the file of the innermost frame; the first that fits. A name stands for all the calls in that file.
 _FILES = [
     (re.compile(pattern), name)
@@ -48,10 +49,11 @@ _READ_SECONDS = 1.0
 def peer_wait(threads: Sequence[Thread], stuck: int, source: Callable[[int, Frame], str]) -> str:
     """The name of the call, or DEVICE, or nothing. `threads` are those of one process."""
     first, *others = own_threads(threads, threads[0].pid, stuck)
+    others = [t for t in others if t.frames and not t.frames[-1].file.endswith(_ADAPTERS_THREAD)]
     call = _call(first, source)
     if call == "backward":
         # On a GPU, autograd's own threads run the hooks while the caller waits. Python did not start them.
-        hooks = [t for t in others if t.frames and not t.frames[-1].file.endswith("/threading.py")]
+        hooks = [t for t in others if not t.frames[-1].file.endswith("/threading.py")]
         return _call(hooks[0], source) if hooks else call
     inside = list(takewhile(lambda frame: not is_users(frame), first.frames))
     if not call and inside and all(_BLOCKS_ON_A_THREAD.search(frame.file) for frame in inside):

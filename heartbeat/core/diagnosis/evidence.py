@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from heartbeat.core.diagnosis.finding import is_blocked, is_down, is_waiting, lost_a_peer, waits_for_peers
-from heartbeat.core.diagnosis.graph import Wait, WaitGraph
+from heartbeat.core.diagnosis.graph import Wait, WaitGraph, is_mismatch
 from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.states import ENDED, STUCK, State
 from heartbeat.core.model.verdict import Member
@@ -21,7 +21,7 @@ def build(ranks: Sequence[Member]) -> WaitGraph:
     if not still or not all(rank.report.waits for rank in still):
         return WaitGraph(_from_stacks_and_marks(ranks))
     graph = WaitGraph(_from_channels(ranks))
-    if not graph.roots and (circle := graph.circle()):
+    if not graph.roots and (circle := graph.circle()) and not is_mismatch(circle):
         # A pipeline stage posts its receives ahead, so one that hangs in its own code can seem to wait.
         busy = {rank.name for wait in circle for rank in wait.ranks if _seems_busy(rank)}
         if len(busy) == 1:
@@ -95,7 +95,9 @@ def _waits_in(key: object, sides: list[tuple[Member, Channel]], busy: str) -> li
             continue
         # A held GIL stops the sampling, so the counts can still show an operation that is long over.
         # Without a flight recorder they always do.
-        if (side.entered <= done and not is_blocked(rank)) or (side.entered <= by_all and _seems_busy(rank)):
+        if side.entered <= done and not is_blocked(rank):
+            continue
+        if side.entered <= by_all and not _is_recorded(side) and _seems_busy(rank):
             continue
         call = (side.completed, side.operation, side.shape) if len(waits) < _MOST_WAITS else next(iter(waits))
         if call not in waits:
@@ -103,6 +105,11 @@ def _waits_in(key: object, sides: list[tuple[Member, Channel]], busy: str) -> li
             waits[call] = Wait([], [], side.operation, side.shape, location, key, side.completed + 1)
         waits[call].ranks.append(rank)
     return list(waits.values())
+
+
+def _is_recorded(side: Channel) -> bool:
+    """Whether the flight recorder showed that collective unfinished at a standstill, which no stack overrules."""
+    return bool(side.operation) and side.operation not in POINT_TO_POINT
 
 
 def _is_missing(side: Channel, wait: Wait) -> bool:

@@ -37,6 +37,11 @@ class Wait:
     presumed: bool = False  # The ranks were not seen to wait; they have only come further than the awaited.
 
 
+def is_mismatch(circle: list[Wait]) -> bool:
+    """Whether those ranks have made different calls as one and the same operation of a channel."""
+    return circle[0].number > 0 and len({(wait.channel, wait.number) for wait in circle}) == 1
+
+
 class WaitGraph:
     def __init__(self, waits: Iterable[Wait]) -> None:
         self.waits = list(waits)

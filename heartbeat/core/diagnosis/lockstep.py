@@ -18,7 +18,7 @@ from heartbeat.core.diagnosis.finding import (
     is_waiting,
 )
 from heartbeat.core.diagnosis.first_failure import FirstFailure
-from heartbeat.core.diagnosis.graph import Wait, WaitGraph
+from heartbeat.core.diagnosis.graph import Wait, WaitGraph, is_mismatch
 from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.cause import GPU, LINK
 from heartbeat.core.model.states import State
@@ -233,7 +233,7 @@ def _unnamed(
 def _deadlock(graph: WaitGraph, circle: list[Wait], overdue: bool, partial: bool) -> Finding | None:
     """None while the circle may still open: an operation can be left running by a rank that works on."""
     inside = list({rank.name: rank for wait in circle for rank in wait.ranks}.values())
-    mismatch = circle[0].number > 0 and len({(wait.channel, wait.number) for wait in circle}) == 1
+    mismatch = is_mismatch(circle)
     proven = mismatch or (circle[0].number > 0 and all(map(is_blocked, inside)))
     if not overdue and not (proven and min(rank.quiet() for rank in inside) >= SHORTEST_DEADLINE):
         return None
