@@ -1,5 +1,7 @@
 """When a queue on a socket is work that waits."""
 
+import pytest
+
 from heartbeat.agent.outside.backlogs import Backlogs
 from heartbeat.agent.outside.sockets import Socket
 
@@ -67,3 +69,40 @@ def test_callers_that_leave_a_server_which_writes_nothing_were_not_answered():
 
     assert after(lambda n: 500).since == 100
     assert after(lambda n: 500 * n) is None and after(lambda n: None) is None
+
+
+def watch(arrivals, hold=999, seconds=200, others=None):
+    """Looks every 2 s at a server that holds each request for so long. Gives the times at which it is overdue."""
+    backlogs, overdue = Backlogs(), []
+    for now in range(0, seconds, 2):
+        held = {
+            f"c{at}": caller(received=80, received_ago=now - at) for at in arrivals if 0 <= now - at < hold
+        }
+        backlog = backlogs.note({"l": listener(0)} | held | (others or {}), ("l",), True, (), now)
+        if backlog and now - backlog.since > 60:
+            assert backlog.may_be_slow
+            overdue.append(now)
+    return overdue, backlogs.held.doubtful
+
+
+ANSWERED = {"a": caller(sent=500, received=80, sent_ago=1.0, received_ago=1.0)}
+
+
+@pytest.mark.parametrize("others", [None, ANSWERED], ids=["all routes", "one route"])
+def test_requests_that_pile_up_are_a_backlog_even_after_the_last_has_come(others):
+    assert watch(range(0, 100, 5), others=others)[0] == list(range(66, 200, 2))
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "hold"),
+    [(range(0, 200, 2), 30), (range(-300, 200, 10), 300), (range(20), 999), ([0, 50, 100], 999)],
+    ids=["new clients all the time", "of many ages at the first look", "clients that came together", "few"],
+)
+def test_long_polls_are_no_backlog(arrivals, hold):
+    assert watch(arrivals, hold)[0] == []
+
+
+def test_a_held_request_is_doubtful_until_one_like_it_is_released_or_a_later_one_is_answered():
+    assert watch([0, 1], seconds=40)[1] == (0, 1)
+    assert watch([0, 30], hold=30, seconds=40)[1] == ()
+    assert watch([0, 1], seconds=40, others=ANSWERED)[1] == ()

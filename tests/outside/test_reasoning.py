@@ -275,7 +275,7 @@ WELL = {
     ),
     "a stack that is yet to be read": ([process(parked(1, FUTEX), python=True)], "unknown"),
     "a server with requests that it may be holding on purpose": (
-        [process(parked(1, LISTENS), unanswered=2)],
+        [process(parked(1, LISTENS), unanswered=(THEN, THEN))],
         "unknown",
     ),
 }

@@ -1,49 +1,59 @@
-"""Work that has come to a server or a consumer over a socket, and that it does not take. It reads nothing itself."""
+"""Finds work that has come to a server or a consumer over a socket, and that it does not take or does not answer.
 
+It is given the worker's sockets at each look, and reads nothing itself. Work can be left waiting in four ways:
+
+- Connections are not accepted, or their bytes are not read. The kernel's queues show that.
+- Callers give up, and the server still has their connections open.
+- Callers give up, and the server closes their connections. Then only its silence shows that it answers nobody.
+- Callers keep waiting for their answers, and more and more of them come.
+"""
+
+import math
 from collections.abc import Collection, Hashable, Mapping
 
 from heartbeat.agent.outside.snapshot import Backlog
 from heartbeat.agent.outside.sockets import Socket
 from heartbeat.core.text import count
 
-UNANSWERED_FOR = 2.0
+_UNANSWERED_FOR = 2.0  # A request that is younger than this is just being served.
 _LEAST_GONE = 5
 _LEAST_ABANDONED = 2  # One caller that gave up may have been unusually impatient.
-_LASTING = 30.0  # By then a backlog of any kind is overdue.
+_LASTING = 30.0  # By then a backlog is overdue, unless its requests may only be slow.
+# Requests pile up if they have come at this many different times, and were still coming this long after the first.
+_LEAST_PILED, _GROWS_FOR = 5, 40.0
+_NEXT_WITHIN = 20.0  # Until then, the next request is expected within this time.
+_LONGEST_HOLD = 600.0  # A request that took longer was no long poll, and sets no example.
+
+Sockets = Mapping[str, Socket]  # By the text of their descriptors' links.
 
 
 class Backlogs:
-    """Follows the sockets of one worker's processes from look to look.
-
-    A queue is no backlog while it moves: an overloaded server always has one. So each is timed from the last look
-    at which something was taken from it.
-    """
+    """Follows the sockets of one worker's processes from look to look."""
 
     def __init__(self) -> None:
+        self.held = HeldRequests()
         self._served: set[str] = set()  # The listeners at which it has been seen to take work.
-        self._marks: dict[str, tuple[Hashable, int, float]] = {}
         self._accepted: Collection[str] = ()
-        self._takings = 0
+        self._acceptances = 0  # How many looks have found a new connection.
+        # By socket: how much had been taken from it, how much was queued, and since when nothing was taken.
+        self._queues: dict[str, tuple[Hashable, int, float]] = {}
         self._asking: set[str] = set()
-        self._silence = (
-            0.0,
-            0.0,
-            0,
-        )  # What it had written, when it last wrote, and how many callers have left since.
+        self._written, self._wrote_at = -math.inf, 0.0
+        self._gone = 0  # The callers that have left since the server last wrote.
 
     def note(
         self,
-        sockets: Mapping[str, Socket],
+        sockets: Sockets,
         watched: Collection[str],
         attended: bool,
         consumed: Collection[str],
         now: float,
         written: float | None = None,
     ) -> Backlog | None:
-        """The oldest backlog, if any. All the collections hold keys of `sockets`.
+        """The most telling backlog, if there is any.
 
-        `watched` are those that a thread or an event loop waits on. `attended`: a thread waits for callers now.
-        `consumed` are the connections on which a thread is in the habit of waiting.
+        `watched` are the sockets that a thread or an event loop waits on, and `consumed` the connections on which a
+        thread is in the habit of waiting. `attended` says that a thread is waiting for callers now.
         `written` grows with every answer of the server, where the kernel counts those.
         """
         listeners = {key: one for key, one in sockets.items() if one.listens}
@@ -54,51 +64,106 @@ class Backlogs:
         self._served = {
             k for k, one in listeners.items() if k in self._served or k in watched or one.door in used
         }
-        self._takings += any(key not in self._accepted for key in accepted)
+        self._acceptances += any(key not in self._accepted for key in accepted)
         self._accepted = accepted.keys()
-        before, self._marks = self._marks, {}
-
-        def since(key: str, taken: Hashable, queued: int) -> float:
-            mark, earlier, began = before.get(key, (taken, queued, now))
-            self._marks[key] = taken, queued, began if mark == taken and queued >= earlier else now
-            return self._marks[key][2]
-
-        found = []
-        for key, one in listeners.items():
-            if one.queued and key in self._served:
-                what = f"{count(one.queued, 'connection')} to {one.door} not accepted"
-                found.append(Backlog(what, since(key, self._takings, one.queued)))
-        for key, one in sockets.items():
-            if one.queued and one.received and (key in consumed or (key in accepted and not attended)):
-                what = f"{count(one.queued, 'byte')} from {one.remote} not read"
-                found.append(
-                    Backlog(what, since(key, one.received - one.queued, one.queued), sure=key in accepted)
-                )
-        # A server that takes every connection and answers none is known by the callers that give up.
-        left = [one for one in accepted.values() if one.abandoned and one.heard_last]
-        answered = min((one.sent_ago for one in accepted.values() if one.sent), default=float("inf"))
-        if len(left) >= _LEAST_ABANDONED:
-            waited = min(sorted(one.received_ago for one in left)[-_LEAST_ABANDONED], answered)
-            what = (
-                f"{count(len(left), 'request')} to {left[0].door} not answered, whose callers have given up"
-            )
-            found.append(Backlog(what, now - waited, sure=False))
-        if written is not None and (unanswered := self._answers_nobody(accepted, written, now)):
-            found.append(unanswered)
+        found = self._untaken(sockets, {*consumed, *(() if attended else accepted)}, now)
+        found += filter(None, [_abandoned(accepted, now), self._answers_nobody(accepted, written, now)])
+        pile = self.held.note(accepted, now)
         # One that has lasted is not displaced by the bytes of each new caller, which would begin the count again.
         lasting = [backlog for backlog in found if now - backlog.since >= _LASTING]
+        untaken = any(backlog.sure and now - backlog.since >= _UNANSWERED_FOR for backlog in found)
+        if pile and not (lasting or untaken):
+            return pile
         return min(lasting or found, key=lambda backlog: (not backlog.sure, backlog.since), default=None)
 
-    def _answers_nobody(self, accepted: Mapping[str, Socket], written: float, now: float) -> Backlog | None:
+    def _untaken(self, sockets: Sockets, to_be_read: Collection[str], now: float) -> list[Backlog]:
+        """An overloaded server always has a queue, so each is timed from when something was last taken from it."""
+        before, self._queues = self._queues, {}
+
+        def since(key: str, taken: Hashable, queued: int) -> float:
+            taken_before, queued_before, began = before.get(key, (taken, queued, now))
+            stands = taken == taken_before and queued >= queued_before
+            self._queues[key] = taken, queued, began if stands else now
+            return self._queues[key][2]
+
+        found = []
+        for key, one in sockets.items():
+            if one.queued and key in self._served:
+                what = f"{count(one.queued, 'connection')} to {one.door} not accepted"
+                found.append(Backlog(what, since(key, self._acceptances, one.queued)))
+            elif one.queued and one.received and key in to_be_read:
+                what = f"{count(one.queued, 'byte')} from {one.remote} not read"
+                began = since(key, one.received - one.queued, one.queued)
+                found.append(Backlog(what, began, sure=key in self._accepted))
+        return found
+
+    def _answers_nobody(self, accepted: Sockets, written: float | None, now: float) -> Backlog | None:
         """For a server that closes a connection as soon as its caller gives up, so that no socket is left to tell."""
-        before, since, gone = self._silence
-        gone += len(self._asking - accepted.keys())
-        if written > before or not since:
-            since, gone = now, 0
-        self._silence = written, since, gone
+        if written is None:
+            return None
+        self._gone += len(self._asking - accepted.keys())
+        if written > self._written:
+            self._wrote_at, self._gone = now, 0
+        self._written = written
         asking = {key: one for key, one in accepted.items() if one.heard_last and not one.sent}
-        self._asking = {key for key, one in asking.items() if one.received_ago > UNANSWERED_FOR}
-        if gone < _LEAST_GONE or not asking:
+        self._asking = {key for key, one in asking.items() if one.received_ago > _UNANSWERED_FOR}
+        if self._gone < _LEAST_GONE or not asking:
             return None
         door = next(iter(asking.values())).door
-        return Backlog(f"requests to {door} not answered, whose callers give up", since, sure=False)
+        return Backlog(f"requests to {door} not answered, whose callers give up", self._wrote_at, sure=False)
+
+
+def _abandoned(accepted: Sockets, now: float) -> Backlog | None:
+    """A server that takes every connection and answers none is known by the callers that give up."""
+    left = [one for one in accepted.values() if one.abandoned and one.heard_last]
+    if len(left) < _LEAST_ABANDONED:
+        return None
+    waited = min(sorted(one.received_ago for one in left)[-_LEAST_ABANDONED], _last_answer_ago(accepted))
+    what = f"{count(len(left), 'request')} to {left[0].door} not answered, whose callers have given up"
+    return Backlog(what, now - waited, sure=False)
+
+
+def _last_answer_ago(accepted: Sockets) -> float:
+    return min((one.sent_ago for one in accepted.values() if one.sent), default=math.inf)
+
+
+class HeldRequests:
+    """The requests that a server has read and not answered, which may be long polls or may be stuck.
+
+    One connection looks the same either way, but over time they differ. Long polls are released after a while, and
+    there is only one for each client. Stuck requests are never released, so every new one adds to the pile. That also
+    holds if only one route hangs while the server answers on the others.
+    """
+
+    def __init__(self) -> None:
+        # When each request came that may be stuck, if the server has not been seen to answer a later one either.
+        self.doubtful: tuple[float, ...] = ()
+        self._asked_at: dict[Hashable, float] = {}
+        self._longest_hold = 0.0  # Of the requests that have been released.
+        self._first_look = math.inf
+
+    def note(self, accepted: Sockets, now: float) -> Backlog | None:
+        """A backlog if the requests pile up."""
+        self._first_look = min(self._first_look, now)
+        held = [
+            (k, one) for k, one in accepted.items() if one.heard_last and one.received_ago > _UNANSWERED_FOR
+        ]
+        # A request is over once more bytes pass either way. The kernel counts the caller's goodbye as one byte.
+        asked_at: dict[Hashable, float] = {
+            (key, one.sent, one.received - one.abandoned): now - one.received_ago for key, one in held
+        }
+        holds = (now - at for request, at in self._asked_at.items() if request not in asked_at)
+        self._longest_hold = max([self._longest_hold, *(hold for hold in holds if hold < _LONGEST_HOLD)])
+        self._asked_at = asked_at
+        times = sorted(asked_at.values())
+        too_long = [at for at in times if now - at > 2 * self._longest_hold]
+        answered_at = now - _last_answer_ago(accepted)
+        self.doubtful = tuple(at for at in too_long if at > answered_at - _UNANSWERED_FOR)
+        if len({int(at - times[0]) for at in times}) < _LEAST_PILED or len(too_long) < _LEAST_ABANDONED:
+            return None
+        # Long polls of many ages look like a pile at first sight, so only what we have watched counts.
+        since = max(too_long[_LEAST_ABANDONED - 1], self._first_look)
+        if times[-1] < min(now - _NEXT_WITHIN, since + _GROWS_FOR):
+            return None
+        what = f"requests to {held[0][1].door} pile up, and are not answered"
+        return Backlog(what, since, sure=False, may_be_slow=True)

@@ -118,7 +118,8 @@ class FollowedProcess:
         self.alive_at = now
         self.killed_at = math.inf  # When it was first seen with SIGKILL pending.
         self.was_parked = False  # Its main thread has been seen to wait, as a helper's does between requests.
-        self.listens = self.serves_natively = self.has_file_locks = False
+        self.listens = self.serves_natively = False
+        self.file_locks: tuple[str, ...] = ()
         self.totals = Usage()
         self.rates = Rates()
         self.socket_bytes: dict[str, tuple[int, int]] = {}
@@ -128,6 +129,10 @@ class FollowedProcess:
     @property
     def children(self) -> list[int]:
         return [child for thread in self.threads.values() for child in thread.children]
+
+    @property
+    def has_file_locks(self) -> bool:
+        return bool(self.file_locks)
 
     def glance(self, now: float) -> bool:
         """Note which threads have run, and any new children. False if the process is gone."""

@@ -161,17 +161,36 @@ class Holders:
         return max(self._now - self._taken[peer][1], 1e-3)
 
     def _are_its_daemons(self, writers: Collection[int], pid: int, number: int) -> bool:
-        """Whether they are orphans, and younger than the pipe's maker: the reader, or for a filter its shell."""
-        own = procfs.stat(f"/proc/{pid}") if writers and pid not in writers else None
-        if own and number == 0:
-            inherited = (
-                self._descriptors.get(own.parent, self._descriptors[pid]).get(0) == self._descriptors[pid][0]
-            )
-            own = None if inherited or own.parent in writers else procfs.stat(f"/proc/{own.parent}")
-        stats = [stat for writer in writers if own and (stat := procfs.stat(f"/proc/{writer}"))]
-        if not (own and stats) or any(stat.born < own.born + (number > 0) for stat in stats):
+        """Whether all that write to the pipe are left over from a command of the reader's own job, which has ended.
+
+        They are then orphans, and younger than the process that made the pipe. That is the reader itself if it
+        captures a command's output, and the reader's shell if it is a filter in a pipeline.
+        """
+        reader = procfs.stat(f"/proc/{pid}") if writers and pid not in writers else None
+        stats = [stat for writer in writers if reader and (stat := procfs.stat(f"/proc/{writer}"))]
+        if not (reader and stats) or not self._are_orphans(writers, stats):
             return False
-        return ({stat.parent for stat in stats} - set(writers)).isdisjoint(self._descriptors)
+        if number != 0:
+            return all(stat.born > reader.born for stat in stats)
+        own = self._descriptors[pid]
+        shell = procfs.stat(f"/proc/{reader.parent}")
+        if (
+            not shell
+            or reader.parent in writers
+            or self._descriptors.get(reader.parent, own).get(0) == own[0]
+        ):
+            return False  # The pipe was made further up, to feed the whole job.
+        # `(a & b &) | cat` is a usual way to merge the output of two programs. So a filter is held up only by
+        # programs that were meant to outlive the pipeline, as `setsid` and `nohup` make them.
+        return all(
+            stat.born >= shell.born
+            and (stat.session != reader.session or stat.ignores_hangup > reader.ignores_hangup)
+            for stat in stats
+        )
+
+    def _are_orphans(self, pids: Collection[int], stats: Collection[procfs.Stat]) -> bool:
+        """Whether no process in view is the parent of one of these, apart from these themselves."""
+        return ({stat.parent for stat in stats} - set(pids)).isdisjoint(self._descriptors)
 
     def _other_ends(self, pid: int, target: str, writing: bool, search: bool) -> tuple[int, ...]:
         def has_other_end(holder: int, number: int) -> bool:
@@ -240,11 +259,10 @@ class Holders:
         """Whether they are orphans of the waiter's own job."""
         own = procfs.stat(f"/proc/{waiter}")
         stats = [stat for heir in heirs if (stat := procfs.stat(f"/proc/{heir}"))]
-        parents = {stat.parent for stat in stats} - set(heirs)
         same_job = (
             own is not None and own.parent not in heirs and {stat.group for stat in stats} == {own.group}
         )
-        return same_job and parents.isdisjoint(self._descriptors)
+        return same_job and self._are_orphans(heirs, stats)
 
     def _may_read(self, pid: int) -> bool:
         return self._readable is None or pid in self._readable

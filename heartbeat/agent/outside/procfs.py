@@ -32,13 +32,17 @@ class Stat(NamedTuple):
     state: str
     parent: int
     group: int
+    session: int
     threads: int
     born: int  # In ticks since boot. With the pid, it tells one process from any other.
     memory: int
     processor: int
     own: Usage
     reaped: Usage  # Of the children that have ended.
-    handles_signals: bool  # Of those that can bring work, and do not just ask it to stop.
+    handles_signals: (
+        bool  # It has a handler for a signal that can bring work, and does not just ask it to stop.
+    )
+    ignores_hangup: bool  # As under `nohup`.
 
     @property
     def age(self) -> float:
@@ -94,6 +98,7 @@ def stat(folder: str) -> Stat | None:
         state=words[0].decode(),
         parent=int(words[1]),
         group=int(words[2]),
+        session=int(words[3]),
         threads=int(words[17]),
         born=int(words[19]),
         memory=int(words[21]) * _PAGE,
@@ -101,6 +106,7 @@ def stat(folder: str) -> Stat | None:
         own=Usage(int(words[11]) / _TICKS, int(words[12]) / _TICKS, faults=int(words[7])),
         reaped=Usage(int(words[13]) / _TICKS, int(words[14]) / _TICKS, faults=int(words[8])),
         handles_signals=bool(int(words[31]) & _BRING_WORK),
+        ignores_hangup=bool(int(words[30]) >> signal.SIGHUP - 1 & 1),
     )
 
 

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.backlogs import UNANSWERED_FOR, Backlogs
+from heartbeat.agent.outside.backlogs import Backlogs
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
 from heartbeat.agent.outside.holders import Holders
 from heartbeat.agent.outside.places import roams
@@ -52,8 +54,6 @@ class Reader:
         self._strangers: dict[int, FollowedProcess] = {}
         self._searched: dict[str, tuple[int, ...]] = {}
         self._taken: dict[int, tuple[int, float]] = {}
-        # By pid: file locks, and unanswered requests.
-        self._extras: dict[int, tuple[tuple[str, ...], int]] = {}
 
     def follow(self, subjects: Sequence[Subject], due: Collection[str], now: float) -> None:
         """Bring the families of the `due` workers up to date, at the least cost."""
@@ -104,9 +104,12 @@ class Reader:
             living = list(self._living(family)) if family.examined else []
             pids = tuple(one.pid for one in living)
             for one in living:
-                backlog = family.backlog if one.pid in family.behind else None
                 fresh_for = _FRESH_FOR if worker in closely else 0.0
-                processes[one.pid] = self._process(one, now, worker, pids, backlog, fresh_for)
+                process = self._process(one, now, worker, pids, fresh_for)
+                if one.pid in family.behind:
+                    unanswered = family.backlogs.held.doubtful if one.listens else ()
+                    process = replace(process, backlog=family.backlog, unanswered=unanswered)
+                processes[one.pid] = process
         return Snapshot(now, processes)
 
     def _walk(
@@ -153,12 +156,8 @@ class Reader:
         one.note_traffic(
             ((key, found.sent, found.received) for key, found in sockets.items() if found.remote), now
         )
-        doors = {found.door for found in sockets.values() if found.listens}
-        one.listens = bool(doors)
-        asked = (s for s in sockets.values() if s.door in doors and s.heard_last)
-        locks = holders.file_locks(one.pid)
-        one.has_file_locks = bool(locks)
-        self._extras[one.pid] = locks, sum(s.received_ago > UNANSWERED_FOR for s in asked)
+        one.listens = any(found.listens for found in sockets.values())
+        one.file_locks = holders.file_locks(one.pid)
 
     def _read_backlog(self, family: Family, holders: Holders, now: float) -> None:
         family.examined = True
@@ -191,8 +190,6 @@ class Reader:
 
     def _keep_strangers(self, watched: Mapping[int, FollowedProcess], now: float) -> None:
         """Follow the processes out of view that hold something, and forget what is no longer needed."""
-        followed = {**watched, **self._strangers}
-        self._extras = {pid: extras for pid, extras in self._extras.items() if pid in followed}
         waits = (t.wait for one in watched.values() for t in one.threads.values() if t.stands)
         held = {
             pid
@@ -215,11 +212,9 @@ class Reader:
         now: float,
         worker: str = "",
         family: tuple[int, ...] = (),
-        backlog: Backlog | None = None,
         fresh_for: float = 0.0,
     ) -> Process:
         stacks = self.stacks.get(one.pid)
-        file_locks, unanswered = self._extras.get(one.pid, ((), 0))
         # The threads of a native library that sleep say nothing, and there may be hundreds.
         threads = [
             t for t in one.threads.values() if not (t.foreign and t.settled) or t.uninterruptible or t.rates
@@ -245,10 +240,8 @@ class Reader:
             and all(t.settled and t.dormant for t in one.threads.values() if t.foreign),
             has_zombie=any(map(self._has_ended, one.children)),
             active=one.active,
-            backlog=backlog,
-            unanswered=unanswered,
             lock_holders=tuple(t.id for t in threads if t.place and t.place.has_lock),
-            file_locks=file_locks,
+            file_locks=one.file_locks,
         )
 
     def _has_ended(self, pid: int) -> bool:

@@ -94,8 +94,11 @@ def _well(worker: Worker) -> Sighting:
         modes.discard(Mode.RUNS)
     if unread or (Mode.QUIET in modes and modes <= {Mode.QUIET, Mode.HELD, Mode.ASIDE, Mode.STUCK}):
         return Sighting(what="it is parked, and no stack tells where")
-    if doubt := next(filter(None, map(_doubt, worker.nodes)), ""):
-        return Sighting(what=doubt)
+    for node in worker.nodes:
+        if doubt := _doubt(node):
+            # A long poll is released within a minute or so, and that will settle it.
+            soon = worker.snapshot.now - node.process.unanswered[0] < worker.patience.alone
+            return Sighting(what=doubt, pending=soon and not worker.subject.lockstep)
     for node in (node for node in worker.nodes if node.matters):
         lasts = worker.snapshot.now - node.since >= worker.patience.alone
         if _is_not_read(worker, node):
@@ -122,7 +125,7 @@ def _doubt(node: Node) -> str:
         task.place.spot is Spot.FOR_WORK for task in node.thread.tasks
     )
     if node.thread.id == process.pid and process.unanswered and not listens_only:
-        return f"it has not answered {count(process.unanswered, 'request')}, which may be slow or stuck"
+        return f"it has not answered {count(len(process.unanswered), 'request')}, which may be slow or stuck"
     return ""
 
 

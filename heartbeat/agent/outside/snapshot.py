@@ -212,6 +212,7 @@ class Backlog(Struct, frozen=True):
     what: str  # "2 connections to port 8000 not accepted"
     since: float
     sure: bool = True  # False if work that is merely slow would leave the same trace.
+    may_be_slow: bool = False  # The requests have been taken, and may be long polls.
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -235,7 +236,7 @@ class Process(Struct, frozen=True, kw_only=True):
     has_zombie: bool = False  # A child has ended, and it has yet to collect it.
     active: bool = False  # It has done more than to start.
     backlog: Backlog | None = None
-    unanswered: int = 0  # Connections to it on which the caller was the last to speak, some seconds ago.
+    unanswered: tuple[float, ...] = ()  # When each request came that may be slow or stuck, the oldest first.
     lock_holders: tuple[int, ...] = ()  # The threads whose stacks showed them inside a lock.
     file_locks: tuple[str, ...] = ()  # The paths of those that it holds.
 

@@ -74,7 +74,7 @@ def holding_up(worker: Worker, own: Sighting, waiting: Sighting) -> Sighting:
 def backlog_or_stuck(worker: Worker) -> Sighting | None:
     """Bytes that wait for a moment in one process must not hide a thread that has long been stuck in another."""
     backlog = _backlog(worker)
-    if backlog and _due_at(backlog) <= worker.snapshot.now:
+    if backlog and backlog.standstill is not Standstill.TASK and _due_at(backlog) <= worker.snapshot.now:
         return backlog
     return min(filter(None, (backlog, _stuck(worker))), key=_due_at, default=None)
 
@@ -110,13 +110,14 @@ def _backlog(worker: Worker) -> Sighting | None:
     stuck = sorted(
         (n for n in nodes if n.location), key=lambda n: not (n.thread.place and n.thread.place.in_task)
     )
+    deadline = worker.patience.backlog if backlog.sure else worker.patience.alone / 2
     return Sighting(
         doing=Doing.STILL,
         what=f"work waits: {private(backlog.what)}",
         location=stuck[0].location if stuck else "",
         since=backlog.since,
-        deadline=worker.patience.backlog if backlog.sure else worker.patience.alone / 2,
-        standstill=Standstill.BACKLOG,
+        deadline=worker.patience.alone if backlog.may_be_slow else deadline,
+        standstill=Standstill.TASK if backlog.may_be_slow else Standstill.BACKLOG,
     )
 
 

@@ -183,12 +183,8 @@ class OutsideView:
             if subject.moving or subject.counted:
                 continue
             family = self._reader.families.get(subject.incarnation)
-            if (
-                family
-                and family.backlog
-                and now - family.backlog.since >= _CALM_EVERY
-                and not subject.lockstep
-            ):
+            backlog = family.backlog if family and not subject.lockstep else None
+            if backlog and not backlog.may_be_slow and now - backlog.since >= _CALM_EVERY:
                 close.add(subject.incarnation)
             if subject.lockstep and seen.since is not None and seen.seen_at - seen.since >= _SETTLE:
                 stood.add(subject.group)

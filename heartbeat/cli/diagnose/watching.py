@@ -208,8 +208,10 @@ async def _wait_longer(agent: Agent, in_doubt: Callable[[], bool]) -> None:
     last, clear, before = time.monotonic() + LONGER, _CLEAR_FOR, _standing(agent)
     while (left := last - time.monotonic()) > 0:
         agent.poll()
-        just_found = any(seen.pending and not seen.seen_at for seen in agent.view.sightings.values())
-        seen_too_little = agent.view.can_see and (agent.view.looks < _ENOUGH_LOOKS or just_found)
+        # A rank whose counts advance is always pending, with nothing said of it, and is not worth waiting for.
+        sightings = agent.view.sightings.values()
+        pending = any(seen.pending and (seen.what or not seen.seen_at) for seen in sightings)
+        seen_too_little = agent.view.can_see and (agent.view.looks < _ENOUGH_LOOKS or pending)
         clear = 0 if (seen_too_little or _is_decided_within(left, agent)) and in_doubt() else clear + 1
         # One that stands anew has gone on, as a client does from one slow request to the next.
         went_on = any(since > before.get(worker, since) + 1 for worker, since in _standing(agent).items())

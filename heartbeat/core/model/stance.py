@@ -21,7 +21,7 @@ class Sighting(Struct, frozen=True, kw_only=True, omit_defaults=True):
     call: str = ""  # The one in which it is WAITING, such as "barrier", or DEVICE.
     holders: tuple[str, ...] = ()  # The incarnations of the workers that hold what it waits for.
     polls: bool = False  # It is STILL, and checks something again and again.
-    pending: bool = False  # Its stacks are about to be read.
+    pending: bool = False  # A later look will say more, as when its stacks are about to be read.
     location: str = ""  # The user's own line at which it stands.
     # By thread: the sign of work that it shows, in words.
     work: Mapping[int, str] = field(default_factory=dict)
