@@ -94,4 +94,53 @@ def browsers():
         print([page.recv(4096) for page in pages], flush=True)
 
 
+def records():
+    """It sends 30 records of 100 bytes, and hangs up in the middle of the next."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            with contextlib.suppress(ConnectionError):
+                for size in [100] * 30 + [40]:
+                    self.wfile.write(bytes(size))
+                    time.sleep(0.2)
+
+    socketserver.ThreadingTCPServer(("127.0.0.1", 8200), Handler).serve_forever()
+
+
+def console():
+    """The standard input of a service: it stays open, and nobody types."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            time.sleep(LONGEST)
+
+    socketserver.ThreadingTCPServer(("127.0.0.1", 8200), Handler).serve_forever()
+
+
+def gateway():
+    """It sends 30 events and one that is broken. From then on it says nothing."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            with contextlib.suppress(ConnectionError):
+                for event in [b"event\n"] * 30 + [b"broken\n"]:
+                    self.wfile.write(event)
+                    time.sleep(0.2)
+                time.sleep(LONGEST)
+
+    socketserver.ThreadingTCPServer(("127.0.0.1", 8200), Handler).serve_forever()
+
+
+def late():
+    """A service that takes a minute to come up."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    time.sleep(60)
+    ThreadingHTTPServer(("127.0.0.1", 8200), Handler).serve_forever()
+
+
 chosen(globals())()

@@ -1,4 +1,4 @@
-"""The users of a server, who are not watched: `visitors.py steady|crowd|few|burst|listeners`."""
+"""The users of a server, who are not watched. The first argument says how they behave."""
 
 import contextlib
 import http.client
@@ -61,6 +61,35 @@ def listeners():
     for connection in connections:
         connection.request("GET", "/news")
     burst()
+
+
+def preconnect():
+    """Among steady visitors, a browser opens a connection in case it needs one, and never uses it."""
+    few()
+    with socket.create_connection(("127.0.0.1", PORT)):
+        steady()
+
+
+def probed():
+    """Steady visitors, and a load balancer that asks for /health every 5 s."""
+    threading.Thread(target=steady).start()
+    for _ in range(LONGEST // 5):
+        visit("/health").close()
+        time.sleep(5)
+
+
+def uploader():
+    """One visitor sends a file at 20 KB/s."""
+
+    def pieces():
+        for _ in range(2 * LONGEST):
+            yield bytes(10_000)
+            time.sleep(0.5)
+
+    few()
+    mark()
+    connection = http.client.HTTPConnection("127.0.0.1", PORT)
+    connection.request("PUT", "/", pieces(), {"Content-Length": str(2 * LONGEST * 10_000)})
 
 
 for _ in range(5 * LONGEST):

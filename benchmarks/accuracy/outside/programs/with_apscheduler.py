@@ -1,14 +1,17 @@
 """Jobs under APScheduler."""
 
+import asyncio
 import itertools
+import multiprocessing
 import threading
 import time
 from datetime import datetime
-from urllib.request import urlopen
+from urllib.request import urlopen, urlretrieve
 
+from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.schedulers.blocking import BlockingScheduler
-from common import chosen, mark, page
+from common import UPSTREAM, chosen, mark, page
 
 runs = itertools.count()
 
@@ -66,6 +69,46 @@ def frequent():
         print(len(urlopen(page(0)).read()))
 
     _every(2, synchronize)
+
+
+def forked_job():
+    """One job forks a poller while another job holds the journal's lock, which the poller then needs."""
+    journal = threading.Lock()
+
+    def poll():
+        with journal:  # here: forked_job
+            print("polled")
+
+    def rotate():
+        with journal:
+            time.sleep(3)
+
+    def start_poller():
+        poller = multiprocessing.get_context("fork").Process(target=poll)
+        will_hang = journal.locked()
+        poller.start()
+        if will_hang:
+            mark(poller.pid)
+        poller.join()  # here: forked_job
+
+    scheduler = BlockingScheduler(timezone="UTC")
+    scheduler.add_job(start_poller, "interval", seconds=1, misfire_grace_time=30)
+    scheduler.add_job(rotate, "interval", seconds=10.5, misfire_grace_time=30)
+    scheduler.start()
+
+
+def nightly_download():
+    """A job on asyncio takes ten minutes of its day."""
+
+    async def mirror():
+        mark()
+        await asyncio.to_thread(urlretrieve, f"{UPSTREAM}/file", "archive")
+
+    async def serve():
+        _every(86_400, mirror, AsyncIOScheduler)
+        await asyncio.Event().wait()
+
+    asyncio.run(serve())
 
 
 chosen(globals())()

@@ -1,9 +1,9 @@
 """Jobs on a Dask cluster of one worker process, on loopback."""
 
 import time
-from urllib.request import urlopen
+from urllib.request import urlopen, urlretrieve
 
-from common import chosen, mark, page
+from common import UPSTREAM, chosen, mark, page
 from distributed import Client, as_completed, get_client
 
 
@@ -33,6 +33,20 @@ def long_graph(client):
     parts = client.map(time.sleep, [0.5] * 800, pure=False)
     mark()
     client.gather(parts)
+
+
+def unknown_resource(client):
+    """A task asks for a resource that no worker has."""
+    print(client.gather(client.map(load, range(20))))
+    mark()
+    print(client.submit(load, 21, resources={"GPU": 1}).result())  # here: unknown_resource
+
+
+def one_long_task(client):
+    """Healthy. The last task downloads for ten minutes."""
+    print(client.gather(client.map(load, range(20))))
+    mark()
+    print(client.submit(urlretrieve, f"{UPSTREAM}/file", "archive").result())
 
 
 if __name__ == "__main__":

@@ -23,6 +23,37 @@ def report(is_last=False):
     return fetch(0).get(blocking=True)  # here: nested_tasks
 
 
+@huey.task()
+def count_ancestors(user):
+    parents = {number: number - 1 for number in range(1, 1000)}
+    time.sleep(0.3)
+    if user >= 20:
+        parents[0] = 10
+        mark()
+    while user in parents:  # here: endless_task
+        user = parents[user]  # here: endless_task
+
+
+@huey.task(retries=3, retry_delay=40, context=True)
+def deliver(task=None):
+    if task.retries:
+        raise ConnectionError("the mailbox is busy")
+
+
+def endless_task():
+    """The data comes to have a cycle. Both workers follow it for ever, and the queue grows."""
+    for user in range(800):
+        count_ancestors(user)
+        time.sleep(0.5)
+
+
+def delayed_retries():
+    """One task fails three times, 40 s apart, and then succeeds."""
+    fetch.map(range(20)).get(blocking=True)
+    deliver()
+    mark()
+
+
 def silent_task():
     """Both workers come to hang, and the queue grows."""
     for number in range(800):

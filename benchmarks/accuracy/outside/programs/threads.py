@@ -1,0 +1,93 @@
+"""Scripts with threads and sockets."""
+
+import collections
+import itertools
+import logging
+import queue
+import signal
+import socket
+import threading
+import time
+from urllib.request import urlopen
+
+from common import UPSTREAM, chosen, mark
+
+
+def flush_under_lock():
+    """At the start, a log handler is flushed under its lock. It waits for its uploader, which wants to log."""
+    records = queue.Queue()
+
+    class Shipper(logging.Handler):
+        def emit(self, record):
+            records.put(record)
+
+        def flush(self):
+            records.join()  # here: flush_under_lock
+
+    def upload():
+        while record := records.get():
+            time.sleep(2)
+            logging.getLogger("http").warning("sent %s", record.name)  # here: flush_under_lock
+            records.task_done()
+
+    logging.getLogger().addHandler(Shipper())
+    threading.Thread(target=upload, daemon=True).start()
+    logging.warning("starting")
+    mark()
+    logging.shutdown()  # here: flush_under_lock
+
+
+def spinning_read():
+    """The peer hangs up in the middle of a record, and the reader asks for the rest without end."""
+    link = socket.create_connection(("127.0.0.1", 8200))
+    for number in itertools.count():
+        record = b""
+        if number == 30:
+            mark()
+        while len(record) < 100:  # here: spinning_read
+            record += link.recv(100 - len(record))  # here: spinning_read
+        print(number)
+
+
+def condition_consumer():
+    """Healthy. A batch of orders comes every 100 s, and the consumer waits on a condition between them."""
+    orders, has_orders = collections.deque(), threading.Condition()
+
+    def produce():
+        while True:
+            for order in range(25):
+                with has_orders:
+                    orders.append(order)
+                    has_orders.notify()
+                time.sleep(0.2)
+            mark()
+            time.sleep(100)
+
+    threading.Thread(target=produce, daemon=True).start()
+    while True:
+        with has_orders:
+            while not orders:
+                has_orders.wait()
+            print(orders.popleft())
+
+
+def stop_event():
+    """Healthy. A thread checks some sites every five minutes, and the main thread joins it."""
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+
+    def check():
+        while not stop.is_set():
+            for site in range(20):
+                print(site, urlopen(f"{UPSTREAM}/page").status)
+                time.sleep(0.2)
+            mark()
+            stop.wait(300)
+
+    checker = threading.Thread(target=check)
+    checker.start()
+    checker.join()
+
+
+if __name__ == "__main__":
+    chosen(globals())()
