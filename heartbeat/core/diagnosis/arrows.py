@@ -15,7 +15,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from heartbeat.core.diagnosis.graph import Wait, WaitGraph, is_mismatch
+from heartbeat.core.diagnosis.graph import Wait, WaitGraph, is_mismatch, waits_for_holders
 from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import State
@@ -41,7 +41,8 @@ def wait_graph(ranks: Sequence[Member]) -> WaitGraph:
 
 
 def _waits(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
-    waits = [*_in_operations(ranks, busy), *_for_holders(ranks)]
+    for_holders = waits_for_holders([r for r in ranks if r.stance.holders and _takes_part(r)], ranks)
+    waits = [*_in_operations(ranks, busy), *(wait for wait in for_holders if wait.awaited)]
     counted = {rank.name for wait in waits for rank in wait.ranks}
     blocked: list[Member] = []
     free: list[Member] = []
@@ -56,10 +57,8 @@ def _waits(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
         blocked = [rank for rank in blocked if not _device_has_caught_up(rank)]
     living = [rank for rank in free if rank.report.state is not State.FINISHED]
     if any(rank.stance.doing is Doing.WORKING and rank.stance.overdue for rank in living):
-        return [
-            *waits,
-            Wait(blocked),
-        ]  # It goes in and out of calls, so where each rank happens to be says nothing.
+        # It goes in and out of calls, so where each rank happens to be says nothing.
+        return [*waits, Wait(blocked)]
     if not free:
         return [*waits, *_by_call(blocked)]
     if blocked and 2 * len(living) <= len(ranks):
@@ -76,17 +75,6 @@ def _device_has_caught_up(rank: Member) -> bool:
     return (
         rank.stance.call == DEVICE and bool(channels) and all(side.completed != UNKNOWN for side in channels)
     )
-
-
-def _for_holders(ranks: Sequence[Member]) -> list[Wait]:
-    blocked = [rank for rank in ranks if rank.stance.holders and _takes_part(rank)]
-    known = {rank.report.incarnation: rank for rank in ranks} if blocked else {}
-    awaited = ((rank, [known[one] for one in rank.stance.holders if one in known]) for rank in blocked)
-    return [
-        Wait([rank], holders, rank.stance.call, location=rank.report.location)
-        for rank, holders in awaited
-        if holders
-    ]
 
 
 def _polled_for(ranks: Sequence[Member]) -> list[Member]:

@@ -1,4 +1,4 @@
-"""The wait-for graph of workers that are no ranks: who is held up by whom.
+"""What the wait-for graph says of workers that are no ranks: who is held up by whom.
 
 A worker's stance lists the holders of what it waits for: a lock, a pipe or a result. Each is the incarnation of
 another worker, or a key to which one answers. Following them ends in one of these ways:
@@ -11,33 +11,36 @@ another worker, or a key to which one answers. Following them ends in one of the
 - Out of view. One that waits for a result is `waiting`, unless it is past any deadline of its own.
 """
 
-from collections.abc import Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Sequence
 
+from heartbeat.core.diagnosis.graph import WaitGraph, waits_for_holders
 from heartbeat.core.diagnosis.lockstep import MOST_AWAITED
-from heartbeat.core.diagnosis.pacing import with_breaks
-from heartbeat.core.model.states import ENDED, FAILING, Flag, State
+from heartbeat.core.model.states import FAILING, Flag, State
 from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.core.text import fold, natural
 
-_MOST_CIRCLES = 8  # Each takes a pass over the graph.
-
 
 def held_up(members: Sequence[Member]) -> dict[str, Verdict]:
-    """The verdicts on the workers that wait for others."""
-    waiters = {member.name: member for member in members if _waits(member)}
-    if not waiters:
-        return {}
-    arrows = _arrows(waiters, members)
-    deadlocked = _in_circles(waiters, arrows)
-    failing = {m.name for m in members if m.name not in waiters and m.alone().state in FAILING}
-    verdicts = _holding_up(waiters, arrows, members)
-    troubled = _leading_to(failing | deadlocked | verdicts.keys(), arrows)
-    for name, waiter in waiters.items():
-        awaited, flags = waiter.stance.awaited, waiter.alone().flags
+    """The verdicts on the workers that wait for others, and on those whose overdue tasks they wait for."""
+    # They are sorted so that the same circles are found in whatever order their agents were heard.
+    waiters = sorted(filter(_waits, members), key=lambda member: member.name)
+    graph = WaitGraph(waits_for_holders(waiters, members))
+    deadlocked = WaitGraph(wait for wait in graph.waits if _is_certain(wait.ranks[0])).in_circles()
+    verdicts = {
+        holder.name: Verdict(State.STALLED, flags=holder.alone().flags)
+        for wait in graph.waits
+        if wait.ranks[0].stance.awaited and all(map(_has_an_overdue_task, wait.awaited))
+        for holder in wait.awaited
+        if holder not in graph
+    }
+    failing = (root.name for root in graph.roots if root.alone().state in FAILING)
+    troubled = graph.leading_to([*failing, *deadlocked, *verdicts])
+    for waiter, wait in zip(waiters, graph.waits, strict=True):
+        name, awaited, flags = waiter.name, waiter.stance.awaited, waiter.alone().flags
+        holders = {holder.name for holder in wait.awaited}
         # Where some of those that it waits for lead to a trouble, the others are of no interest.
         among = deadlocked if name in deadlocked else troubled
-        names = tuple(sorted(arrows[name] & among or arrows[name], key=natural))
+        names = tuple(sorted(holders & among or holders, key=natural))
         reason = f"waiting for {fold(names, 4) or awaited}" + (f" ({awaited})" if names and awaited else "")
         if name in deadlocked:
             verdicts[name] = Verdict(State.STALLED, f"deadlocked: {reason}", names[:MOST_AWAITED], flags)
@@ -60,64 +63,10 @@ def _may_wait(waiter: Member, in_view: bool) -> bool:
     return waiter.report.state is not State.STALLED or (in_view and not waiter.report.declared)
 
 
-def _arrows(waiters: Mapping[str, Member], members: Sequence[Member]) -> dict[str, set[str]]:
-    """For each that waits, the names of the workers in view that it waits for."""
-    # A worker that has taken the place of a dead one answers to its keys too, and it is the one that counts.
-    dead: dict[str, list[str]] = {}
-    living: dict[str, list[str]] = {}
-    for member in with_breaks(members):
-        for key in (member.report.incarnation, *member.report.answers_to):
-            (dead if member.report.state in ENDED else living).setdefault(key, []).append(member.name)
-    answering = dead | living
-    return {
-        name: {other for key in waiter.stance.holders for other in answering.get(key, ())}
-        for name, waiter in with_breaks(waiters.items())
-    }
+def _is_certain(waiter: Member) -> bool:
+    """An old report proves nothing."""
+    return waiter.stance.certain and not (waiter.unheard or waiter.report.lockstep)
 
 
-def _holding_up(
-    waiters: Mapping[str, Member], arrows: Mapping[str, set[str]], members: Sequence[Member]
-) -> dict[str, Verdict]:
-    """The verdicts on the workers whose overdue tasks keep another from going on."""
-    slow = {
-        member.name: member
-        for member in members
-        if Flag.OVERDUE in member.report.flags and member.alone().state is State.HEALTHY and not member.held
-    }
-    holders = (arrows[name] for name, waiter in waiters.items() if waiter.stance.awaited)
-    names = {name for some in holders if some <= slow.keys() for name in some} - waiters.keys()
-    return {name: Verdict(State.STALLED, flags=slow[name].alone().flags) for name in names}
-
-
-def _in_circles(waiters: Mapping[str, Member], arrows: Mapping[str, set[str]]) -> set[str]:
-    """The workers that are proven to wait for each other, or for themselves. An old report proves nothing."""
-    certain = {
-        name: arrows[name]
-        for name, waiter in waiters.items()
-        if waiter.stance.certain and not (waiter.unheard or waiter.report.lockstep)
-    }
-    found: set[str] = set()
-    for _ in range(_MOST_CIRCLES):
-        try:
-            TopologicalSorter(
-                {name: sorted(certain[name]) for name in sorted(certain.keys() - found)}
-            ).prepare()
-        except CycleError as error:
-            found.update(error.args[1])
-        else:
-            break
-    return found
-
-
-def _leading_to(ends: set[str], arrows: Mapping[str, set[str]]) -> set[str]:
-    """Those workers, and all that wait for one of them, directly or through others."""
-    waited_for_by: dict[str, list[str]] = {}
-    for name, awaited in arrows.items():
-        for other in awaited:
-            waited_for_by.setdefault(other, []).append(name)
-    found, unvisited = set(ends), list(ends)
-    while unvisited:
-        new = [name for name in waited_for_by.get(unvisited.pop(), ()) if name not in found]
-        found.update(new)
-        unvisited += new
-    return found
+def _has_an_overdue_task(member: Member) -> bool:
+    return Flag.OVERDUE in member.report.flags and member.alone().state is State.HEALTHY and not member.held

@@ -1,4 +1,4 @@
-"""The wait-for graph of a job that stands still.
+"""The wait-for graph of workers that stand still.
 
 Each waiting rank points at the operation that it is in, and each operation at the ranks that have not entered
 it. Going through the operation keeps the graph as small as the job: 16,000 ranks in one all-reduce share one
@@ -11,15 +11,17 @@ list of who is missing. Following the arrows from a waiting rank ends in one of 
   that is out of view.
 
 `arrows.py` draws the arrows from the ranks' stances, and `lockstep.py` gives the verdict on each of these endings.
+Workers that are no ranks wait for locks, pipes and results in the same graph, and `awaiting.py` judges those.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from heapq import nsmallest
 
 from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.doing import Doing
+from heartbeat.core.model.states import ENDED
 from heartbeat.core.model.verdict import Member
 
 _MOST_TRIED = 8  # Each try is a pass over the graph.
@@ -42,6 +44,21 @@ class Wait:
 def is_mismatch(circle: list[Wait]) -> bool:
     """Whether those ranks have made different calls as one and the same operation of a channel."""
     return circle[0].number > 0 and len({(wait.channel, wait.number) for wait in circle}) == 1
+
+
+def waits_for_holders(waiters: Sequence[Member], members: Sequence[Member]) -> list[Wait]:
+    """For each of the waiters, a wait for those members that hold its lock or pipe, or owe it a result."""
+    dead: dict[str, list[Member]] = {}
+    living: dict[str, list[Member]] = {}
+    for member in with_breaks(members if waiters else ()):
+        for key in (member.report.incarnation, *member.report.answers_to):
+            (dead if member.report.state in ENDED else living).setdefault(key, []).append(member)
+    # A worker that has taken the place of a dead one answers to its keys too, and it is the one that counts.
+    answering, waits = dead | living, []
+    for waiter in with_breaks(waiters):
+        holders = {one.name: one for key in waiter.stance.holders for one in answering.get(key, ())}
+        waits.append(Wait([waiter], [*holders.values()], waiter.stance.call, location=waiter.report.location))
+    return waits
 
 
 class WaitGraph:
@@ -88,6 +105,28 @@ class WaitGraph:
         except CycleError as error:
             return list(dict.fromkeys(error.args[1]))
         return []
+
+    def in_circles(self) -> set[str]:
+        """The workers of all circles, or of the first few if there are many."""
+        found: set[str] = set()
+        for _ in range(_MOST_TRIED):
+            if not (circle := self.circle(without=found)):
+                break
+            found.update(rank.name for wait in circle for rank in wait.ranks)
+        return found
+
+    def leading_to(self, ends: Iterable[str]) -> set[str]:
+        """Those workers, and all that wait for one of them, directly or through others."""
+        waiters_of: dict[str, list[str]] = {}
+        for wait in with_breaks(self.waits):
+            for awaited in wait.awaited:
+                waiters_of.setdefault(awaited.name, []).extend(rank.name for rank in wait.ranks)
+        found = set(unvisited := list(ends))
+        while unvisited:
+            new = set(waiters_of.get(unvisited.pop(), ())) - found
+            found |= new
+            unvisited += new
+        return found
 
     def deviant(self, circle: list[Wait], size: int) -> Wait | None:
         """The operation of the minority that left the common path, if one stands out in a job of that size.
