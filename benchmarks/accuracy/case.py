@@ -19,9 +19,8 @@ class Case:
     family: str  # Its row in the table of results.
     commands: tuple[Command, ...]  # Each runs under its own `heartbeat run --auto`; several get a monitor.
     env: Mapping[str, str] = field(default_factory=dict)
-    prepare: Callable[[Path], Mapping[str, str]] | None = (
-        None  # It gets the folder, and gives more variables.
-    )
+    # It gets the folder, and gives more variables.
+    prepare: Callable[[Path], Mapping[str, str]] | None = None
     beside: tuple[Command, ...] = ()  # Started first, and not watched.
     options: Command = ()  # More options for `heartbeat run`.
     group: str = "job"  # Empty for the one that the workers arrive at themselves.

@@ -118,7 +118,7 @@ class Monitor:
             self._saved.restore(self.watched(target), now)
 
     def watched(self, target: str) -> WatchedTarget:
-        return self.membership.targets.get(target) or self.membership.watch(Target(target, target))
+        return self.membership.roster.targets.get(target) or self.membership.watch(Target(target, target))
 
     def hear(self, target: str, reply: Reply, now: float) -> None:
         sample = Sample(now, {report.incarnation: report for report in reply.reports})
@@ -149,7 +149,7 @@ class Monitor:
 
     def apply_rules(self, now: float) -> None:
         """One look of the rules, which the daemon takes about once a second."""
-        snapshot = Snapshot(self.membership, len(self.events))
+        snapshot = Snapshot(self.core.roster, len(self.events))
         troubles = by_group(snapshot, snapshot.troubled(), self.verdicts.episodes, now)
         for rule in self.policy.settings.rules:
             self.decisions += self.policy.decide(rule, troubles, now)

@@ -39,9 +39,8 @@ class Part(NamedTuple):
     trial: str  # The module that runs one case.
     scoring: ModuleType  # It has `score`, `describe` and `tables`.
     at_once: int
-    spacing: float = (
-        0.0  # Seconds between two starts, since starting takes most of the CPU that a case needs.
-    )
+    # Seconds between two starts, since starting takes most of the CPU that a case needs.
+    spacing: float = 0.0
 
 
 _PARTS = (

@@ -68,7 +68,7 @@ class Monitor:
         core = self._core = MonitorCore(
             whole_fleet=not embedded, tuning_of=self._tuning_of, on_fault=self._log_fault
         )
-        self.scheduler, self.verdicts, self._membership = core.scheduler, core.verdicts, core.membership
+        self.roster, self.verdicts, self._membership = core.roster, core.verdicts, core.membership
         self.verdicts.epoch = time.time() - now
         self.incidents = Incidents(incidents, self.verdicts.episodes, self)
         self._memory = SavedFleet(history, core, now, embedded=embedded)
@@ -124,7 +124,7 @@ class Monitor:
     def configure(self, tuning: Tuning, groups: Mapping[str, Tuning] | None = None) -> None:
         self._tuning, self._tunings = tuning, groups or {}
         self._watchdog.retune()
-        self.scheduler.reconsider(self.scheduler.groups.values())
+        self.roster.reconsider()
 
     def attach(self, address: str, host: str, control: AgentControl, rows: Rows | None = None) -> LocalAgent:
         """`rows` are the agent's, in which what is shown of its workers is saved too."""
@@ -137,7 +137,7 @@ class Monitor:
     def snapshot(self) -> Snapshot:
         if self._settling:
             self._settle()
-        return Snapshot(self._membership, self.events.sequence)
+        return Snapshot(self.roster, self.events.sequence)
 
     def has_a_large_hang(self) -> bool:
         groups = self.verdicts.groups.values()
@@ -147,12 +147,10 @@ class Monitor:
 
     def rates(self, group: str, name: str) -> list[tuple[float, float]]:
         """Unix time and steps a second, oldest first."""
-        if (entry := self.scheduler.find(group, name)) is None:
+        if (entry := self.roster.find(group, name)) is None:
             return []
         period = self._core.review_period()
-        first = (
-            self.scheduler.groups[group].reviewed_at + self.verdicts.epoch - period * (len(entry.rates) - 1)
-        )
+        first = self.roster.groups[group].reviewed_at + self.verdicts.epoch - period * (len(entry.rates) - 1)
         return [(first + period * index, rate) for index, rate in enumerate(entry.rates)]
 
     async def lost_time(self, since: float, groups: Collection[str] = ()) -> Period:
@@ -168,7 +166,7 @@ class Monitor:
         )
 
     async def stacks(self, group: str, workers: Sequence[str], captured: bool = False) -> list[Stacks]:
-        entries = commands.find(self.scheduler, group, workers)
+        entries = commands.find(self.roster, group, workers)
         if not workers and not captured:
             entries = [entry for entry in entries if not entry.ended] or entries
         return await commands.take_stacks(entries, self._reach, captured)
@@ -182,7 +180,7 @@ class Monitor:
         rule: str = "",
     ) -> tuple[list[str], list[str]]:
         """The workers that were told to stop, and a line for each agent that could not be told."""
-        found = commands.find(self.scheduler, group, workers)
+        found = commands.find(self.roster, group, workers)
         living = {entry for entry in found if not entry.ended}
         # A crashed command may be waiting to be restarted, which this cancels.
         entries = [entry for entry in found if entry in living or entry.report.state is State.CRASHED]
@@ -199,8 +197,8 @@ class Monitor:
 
     async def hold(self, group: str, workers: Sequence[str], seconds: float) -> tuple[list[str], list[str]]:
         """The hold stands here even where an agent cannot be told of it."""
-        entries = [entry for entry in commands.find(self.scheduler, group, workers) if not entry.ended]
-        self._membership.hold(entries, time.monotonic() + seconds if seconds else None)
+        entries = [entry for entry in commands.find(self.roster, group, workers) if not entry.ended]
+        self.roster.hold(entries, time.monotonic() + seconds if seconds else None)
         self.verdicts.changed.update(dict.fromkeys(entry.key for entry in entries))
         self._settle()
         with_agent = [entry for entry in entries if entry.report.incarnation != entry.watched.own_incarnation]
@@ -214,10 +212,10 @@ class Monitor:
 
     async def forget(self, group: str, workers: Sequence[str]) -> tuple[list[str], list[str]]:
         """The workers that were dropped, and a line for named ones that still run."""
-        found = commands.find(self.scheduler, group, workers)
+        found = commands.find(self.roster, group, workers)
         entries = [entry for entry in found if commands.is_gone(entry)]
         running = [entry.name for entry in found if workers and not commands.is_gone(entry)]
-        self._membership.forget(entries, "forgotten on request", time.monotonic())
+        self.roster.forget(entries, "forgotten on request", time.monotonic())
         self._settle()
         # So that they do not come back when we restart. An agent that cannot be told has gone, or is too old.
         ended = [entry for entry in entries if entry.ended]
@@ -282,10 +280,10 @@ class Monitor:
                 now = time.monotonic()
                 if abs(time.time() - now - self.verdicts.epoch) > _CLOCK_STEP:
                     self.verdicts.epoch = time.time() - now
-                    self.scheduler.reconsider(self.scheduler.groups.values())
+                    self.roster.reconsider()
                 self._memory.expire(now)
-                if self._membership.refused:
-                    self._membership.refused = 0
+                if self.roster.refused:
+                    self.roster.refused = 0
                     self._repeats.warn(
                         "full", f"over {limits.WORKERS_PER_MONITOR} workers; the rest are left out"
                     )

@@ -58,10 +58,10 @@ class SavedFleet:
                     restarts=row.restarts + row.replacements,
                 )
                 self._membership.restore(watched, member, row.listed_by, now)
-            if (entry := self._core.scheduler.find(*key)) is None:
+            if (entry := self._core.roster.find(*key)) is None:
                 self._put(key, None)
             elif row.held_until is not None and entry.watched is watched:
-                self._membership.hold([entry], row.held_until)
+                self._core.roster.hold([entry], row.held_until)
 
     def restore_listed(self, watched: WatchedTarget, reports: Reports, now: float) -> None:
         """In a sidecar, before its agent's first report: list again the workers that it still has.
@@ -82,14 +82,14 @@ class SavedFleet:
             name = _EPISODE_PREFIX + msgspec.json.encode(subject).decode()
             self._history.remember(name, episode and episode.shifted(verdicts.epoch))
         for key in workers:
-            self._put(key, _row(self._core.scheduler.find(*key)))
+            self._put(key, _row(self._core.roster.find(*key)))
 
     def expire(self, now: float) -> None:
         """Forget what no target has claimed in time."""
         if self._core.scheduler.restoring and (not self._unclaimed or now > self._started + _UNCLAIMED_FOR):
             for workers in self._unclaimed.values():
                 for key in workers:
-                    if self._core.scheduler.find(*key) is None:
+                    if self._core.roster.find(*key) is None:
                         self._put(key, None)
             self._unclaimed.clear()
             self._core.end_restoring(self._started)

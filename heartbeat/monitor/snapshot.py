@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from heartbeat.core.errors import NotFoundError
-from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.roster import Roster
 from heartbeat.core.model.cause import SLOW_PHASE, Cause
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, State
 from heartbeat.core.model.verdict import Member
@@ -17,17 +17,17 @@ _STANDING_STILL = ENDED | OUT_OF_TOUCH | {State.WAITING}
 class Snapshot:
     """Taking one copies references; a worker is built only when it is read."""
 
-    def __init__(self, membership: Membership, sequence: int) -> None:
-        verdicts = membership.verdicts
+    def __init__(self, roster: Roster, sequence: int) -> None:
+        verdicts = roster.verdicts
         self._epoch = verdicts.epoch
         self._members = verdicts.members.copy()
         self.troubled_members = list(verdicts.troubled.values())
         self._groups = list(verdicts.groups.values())
-        self._samples = {key: (watched, watched.sample) for key, watched in membership.targets.items()}
+        self._samples = {key: (watched, watched.sample) for key, watched in roster.targets.items()}
         self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
         self.sequence = sequence
-        self.fleet_event = membership.mass_loss.summary
-        self.agents_lost = membership.mass_loss.agents_lost  # In that event.
+        self.fleet_event = roster.mass_loss.summary
+        self.agents_lost = len(roster.mass_loss.lost)  # In that event.
         self.size = len(self._members)
 
     @cached_property

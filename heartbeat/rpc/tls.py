@@ -102,9 +102,8 @@ class ServerTls:
             connection.context = self._certificates.context
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = (
-            use_the_latest  # Called in each handshake, also where the caller gives no name.
-        )
+        # Called in each handshake, also where the caller gives no name.
+        context.sni_callback = use_the_latest
         return context
 
     def _configuration(self) -> grpc.ServerCertificateConfiguration:

@@ -54,7 +54,7 @@ def test_only_the_ranks_that_stood_with_the_hung_one_are_told_to_follow():
     world.wait(1)
 
     def told(agent):
-        (advice,) = advice_for(world.watched(agent), world.scheduler.groups)
+        (advice,) = advice_for(world.watched(agent), world.roster.groups)
         return advice.given_up
 
     assert [told(agent) for agent in "abc"] == [(), (waits.incarnation,), (died.incarnation,)]

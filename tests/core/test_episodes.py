@@ -229,7 +229,7 @@ def test_a_victim_is_not_named_once_the_culprit_is_no_longer_listed(world):
     world.hear("a:1", rank(0, world=2), dead(1, 9))
     world.wait(3)
     world.hear("a:1", dead(0, 15), dead(1, 9, state_age=3.0, age=503.0))
-    world.membership.forget([world.scheduler.find("job", "rank-1")], "forgotten", world.now)
+    world.roster.forget([world.roster.find("job", "rank-1")], "forgotten", world.now)
     world.wait(1)
     assert (world.verdicts.groups["job"].culprits, world.incidents[0].culprits) == (("rank-1",),) * 2
 

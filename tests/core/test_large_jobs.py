@@ -169,7 +169,7 @@ def test_a_first_failure_does_not_queue_behind_a_diagnosis_under_way(job):
     job.monitor.core.step(job.now, job.start)
     for steps in job.put_off:
         next((computation for computation in steps if computation), lambda: None)()
-    assert job.group.culprits == () and job.monitor.core.scheduler.groups["job"].under_way
+    assert job.group.culprits == () and job.monitor.core.roster.groups["job"].under_way
     job.reply(HUNG // ON_HOST, host(HUNG // ON_HOST, "stalled", HUNG), pushed=True)
     assert job.group.culprits == (f"rank-{HUNG}",)
     job.put_off.reverse()  # The diagnosis that was replaced goes on last, and must show nothing.

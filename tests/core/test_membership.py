@@ -130,13 +130,13 @@ def test_scaling_down_is_not_failing(world):
     world.wait(RETENTION - 1)
     assert world.states() == {"stuck": "stalled"}
     world.wait(2)
-    assert (world.states(), world.membership.targets) == ({}, {})
+    assert (world.states(), world.roster.targets) == ({}, {})
     assert world.events(Kind.GROUP)[-1].state is None
 
 
 def test_a_hold_suspends_the_verdict_and_expires(world):
     world.hear("a:1", report(state="frozen"))
-    world.membership.hold([world.scheduler.find("default", "w")], world.now + 60)
+    world.roster.hold([world.roster.find("default", "w")], world.now + 60)
     world.wait(59)
     assert world.states() == {"w": "healthy"}
     assert world.verdicts.members["default", "w"].verdict.flags == (Flag.HELD,)
@@ -150,7 +150,7 @@ def test_many_agents_lost_at_once_are_one_event(world):
         world.hear(agent, report(agent))
     for agent in agents[:6]:
         world.miss(agent)
-    assert world.membership.mass_loss.summary == "6 of 10 agents were lost at once: n[0-5]"
+    assert world.roster.mass_loss.summary == "6 of 10 agents were lost at once: n[0-5]"
     for agent in agents[:6]:
         world.hear(agent, report(agent))
     assert [event.state for event in world.events(Kind.FLEET)] == ["unreachable", "healthy"]
@@ -194,7 +194,7 @@ def test_an_agent_that_invents_workers_fills_only_its_share(world, monkeypatch):
 
 def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
     sidecar = World(whole_fleet=False)
-    sidecar.scheduler.advisers.take("monitor", [], sidecar.now + 6)
+    sidecar.membership.advisers.take("monitor", [], sidecar.now + 6)
     sidecar.hear("b:1", rank(2), rank(3))
     victims = rank(2, "stalled", 11), rank(3, "stalled", 11)
     sidecar.hear("b:1", *victims)
@@ -208,15 +208,15 @@ def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
     world.wait(2)
     assert world.verdicts.groups["job"].culprits == ("rank-1",)
 
-    sidecar.scheduler.advisers.take(
-        "monitor", advice_for(world.watched("b:1"), world.scheduler.groups), sidecar.now + 6
+    sidecar.membership.advisers.take(
+        "monitor", advice_for(world.watched("b:1"), world.roster.groups), sidecar.now + 6
     )
-    sidecar.scheduler.reconsider(sidecar.scheduler.groups.values())
+    sidecar.roster.reconsider()
     sidecar.wait(0.1)
     assert set(sidecar.states().values()) == {"waiting"}
     assert sidecar.verdicts.groups["job"].summary == world.verdicts.groups["job"].summary
 
-    assert sidecar.scheduler.advisers.expire(sidecar.now + 6)
+    assert sidecar.membership.advisers.expire(sidecar.now + 6)
     sidecar.wait(6)
     assert set(sidecar.states().values()) == {"waiting"}, "the monitor's silence ends no trouble"
     assert sidecar.verdicts.groups["job"].culprits == ("rank-1",)
@@ -227,12 +227,12 @@ def test_a_sidecar_waits_for_the_monitor_and_then_agrees_with_it(world):
 
 def test_a_drain_spreads_to_those_who_were_there_and_only_while_it_is_news(world):
     def draining(world):
-        return {name for name, entry in world.scheduler.groups["default"].entries.items() if entry.drain}
+        return {name for name, entry in world.roster.groups["default"].entries.items() if entry.drain}
 
     world.hear("b:1", report("peer", age=50), report("late", age=1))
     world.hear("a:1", report("told", "draining", drains_group=True, state_age=5, age=50))
     assert draining(world) == {"told", "peer"}
-    assert [advice.draining for advice in advice_for(world.watched("b:1"), world.scheduler.groups)] == [
+    assert [advice.draining for advice in advice_for(world.watched("b:1"), world.roster.groups)] == [
         ("peer.1",)
     ]
 
@@ -253,13 +253,13 @@ def test_a_fleet_event_outlasts_a_restart_of_the_monitor_but_not_an_hour(world):
     world.restart()
     for agent in agents[:5]:
         world.miss(agent)
-    assert world.membership.mass_loss.summary.startswith("5 of 6")
-    world.membership.hold([world.scheduler.find("default", "n0:1")], world.now + 60)
+    assert world.roster.mass_loss.summary.startswith("5 of 6")
+    world.roster.hold([world.roster.find("default", "n0:1")], world.now + 60)
     world.wait(1)
     assert world.states()["n0:1"] == "healthy"
     world.wait(3600)
     world.miss("n0:1")
-    assert not world.membership.mass_loss.summary
+    assert not world.roster.mass_loss.summary
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -273,7 +273,7 @@ def test_a_namesake_on_another_agent_hides_no_crash(world, order):
 
 def test_a_hold_that_is_released_at_the_agent_ends_here_too(world):
     world.hear("a:1", report(state="frozen", flags=(Flag.HELD,)))
-    world.membership.hold([world.scheduler.find("default", "w")], world.now + 3600)
+    world.roster.hold([world.roster.find("default", "w")], world.now + 3600)
     world.hear("a:1", report(state="frozen"))
     assert world.states() == {"w": "frozen"}
 
@@ -324,7 +324,7 @@ def test_any_order_of_news_gives_legal_moves_and_sums_that_agree(steps, lockstep
         assert all(may_move(shown[key], state) for key, state in now.items() if key in shown)
         assert lockstep or State.WAITING not in now.values()
         assert sum(sum(group.counts.values()) for group in world.verdicts.groups.values()) == len(members)
-        assert sum(len(watched.entries) for watched in world.membership.targets.values()) == len(members)
+        assert sum(len(watched.entries) for watched in world.roster.targets.values()) == len(members)
         shown = now
 
 

@@ -76,8 +76,8 @@ def test_the_agent_of_a_rank_that_is_well_by_itself_learns_that_it_is_the_culpri
     advice = GroupAdvice(
         group="job", size=2, state=State.STALLED, summary="", culprits=("rank-1",), verdicts=verdicts
     )
-    world.scheduler.advisers.take("fleet", [advice], world.now + 1000)
-    world.scheduler.touch(world.scheduler.find("job", "rank-1"))
+    world.membership.advisers.take("fleet", [advice], world.now + 1000)
+    world.roster.touch(world.roster.find("job", "rank-1"))
     for _ in range(13):
         world.wait(10)
     assert world.states() == {"rank-1": "stalled"} and world.verdicts.groups["job"].confirmed
@@ -87,7 +87,7 @@ def test_an_ephemeral_agent_is_advised_about_its_dead_ranks(world):
     world.hear(NODE, named("a", 0, "crashed", 500))
     world.hear("b:1", named("b", 1, "healthy", 500))
     world.wait(5)
-    (advice,) = advice_for(world.watched(NODE), world.scheduler.groups)
+    (advice,) = advice_for(world.watched(NODE), world.roster.groups)
     assert advice.culprits == ("a.rank0",)
 
 

@@ -44,7 +44,7 @@ class World:
         self.monitor = Monitor(self.now, whole_fleet=whole_fleet, **options)
         self.watched = self.monitor.watched
 
-    scheduler = property(lambda self: self.monitor.core.scheduler)
+    roster = property(lambda self: self.monitor.core.roster)
     membership = property(lambda self: self.monitor.membership)
     verdicts = property(lambda self: self.monitor.verdicts)
     incidents = property(lambda self: list(self.monitor.incidents.values()))
@@ -65,7 +65,7 @@ class World:
         """The monitor is killed, and comes back with what it had stored."""
         self.wait(0)
         self.now += after
-        self.monitor.restart(self.now, list(self.membership.targets))
+        self.monitor.restart(self.now, list(self.roster.targets))
         self.wait(0.1)
 
     def states(self):

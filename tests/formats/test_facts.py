@@ -30,7 +30,7 @@ def test_a_monitor_gets_its_membership_and_holds_back(history):
     membership = core.membership
     now = 2e9  # With no epoch, the scheduler's times are Unix times.
     monitors.SavedFleet(history, core, now).restore(membership.watch(Target("a", "127.0.0.1:27411")), now)
-    dead, kept = membership.scheduler.find("pool", "dead"), membership.scheduler.find("pool", "kept")
+    dead, kept = membership.roster.find("pool", "dead"), membership.roster.find("pool", "kept")
     assert (dead.published.verdict.state, dead.report.reason, dead.restarts) == (
         "crashed",
         "ValueError: bad shape",

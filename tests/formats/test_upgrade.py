@@ -114,7 +114,7 @@ def test_a_monitor_keeps_the_incidents_and_firings_and_resolves_them_in_the_end(
     ids = set(monitor.incidents)
     monitor.restart(now, [AGENT])
     assert len(monitor.verdicts.members) == 5
-    assert round(monitor.core.scheduler.find("pool", "kept").held_until - STOPPED_AT, -2) == 3600
+    assert round(monitor.core.roster.find("pool", "kept").held_until - STOPPED_AT, -2) == 3600
 
     def run(seconds, agent=None, see=None):
         nonlocal now

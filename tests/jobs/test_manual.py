@@ -94,9 +94,8 @@ class Terminal:
         self.enter = enter or missing("a network namespace")
         lab.env |= {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
         lab.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "C_FORCE_ROOT": "1"}
-        lab.env["PET_LOCAL_ADDR"] = (
-            "127.0.0.1"  # For torchrun: the host's name may lead out of the namespace.
-        )
+        # For torchrun: the host's name may lead out of the namespace.
+        lab.env["PET_LOCAL_ADDR"] = "127.0.0.1"
         shutil.copytree(ROOT / "examples", lab.folder / "examples")
         shutil.copytree(ROOT / "examples/unmodified", lab.folder, dirs_exist_ok=True)
 

@@ -23,9 +23,8 @@ from heartbeat.worker.record import layout
 UNSEEN = "the node agent finds no process in its cgroup; it needs hostPID, and cannot see into a sandbox"
 
 _FOUND_WITHIN = 15.0
-_SHOWN_FOR = (
-    3.0  # An ending keeps its row for this long before the next start takes it, or nobody would see it.
-)
+# An ending keeps its row for this long before the next start takes it, or nobody would see it.
+_SHOWN_FOR = 3.0
 
 
 class Container:

@@ -24,9 +24,8 @@ _SETTLES_IN = 3.0  # A cause, and the word of a job's other nodes, come a moment
 _RENEW_EVERY = 1800.0  # The API server forgets an event after an hour.
 _MOST_UNSENT = 256
 _REFUSED = (400, 403, 404, 413, 422)
-_REFUSALS = (
-    5  # Then the event is dropped. A server that has just started refuses until it has read its roles.
-)
+# Then the event is dropped. A server that has just started refuses until it has read its roles.
+_REFUSALS = 5
 _EXISTS = 409
 
 

@@ -72,7 +72,7 @@ def conclude(
         core.membership.heard(target, account.identity or target.key, 0, sample)
     core.step(now)
 
-    snapshot = Snapshot(core.membership, 0)
+    snapshot = Snapshot(core.roster, 0)
     troubles = [
         _with_lower_bound(trouble, snapshot.members(group.name), watched)
         for group in snapshot.groups

@@ -35,7 +35,7 @@ def update_advice(group: WorkerGroup, diagnosis: Diagnosis) -> None:
     )
     for entry in group.entries.values() if fails else ():
         if age := entry.report.given_up_at_age:
-            at = entry.seen_at - entry.report.age + age
+            at = entry.began_at() + age
             group.given_up_at = at if group.given_up_at is None else max(at, group.given_up_at)
     group.advises = bool(group.straggler_factors or (group.lockstep and noteworthy)) or any(
         entry.drain and not entry.ended for entry in group.entries.values()
@@ -55,11 +55,11 @@ def _should_follow(entry: Entry, given_up_at: float | None) -> bool:
     report = entry.report
     if given_up_at is None or not report.lockstep or report.given_up_at_age:
         return False
-    began = entry.seen_at - report.age
+    began = entry.began_at()
     if began >= given_up_at:
         return False
     if report.state is State.CRASHED:
-        return abs(entry.seen_at - report.state_age - given_up_at) < _DIES_OF_IT_WITHIN
+        return abs(entry.state_began_at() - given_up_at) < _DIES_OF_IT_WITHIN
     return not entry.ended and report.stance.examined and began + (report.stance.since or 0.0) < given_up_at
 
 

@@ -12,7 +12,9 @@ from functools import partial
 from heartbeat.core.fleet.entries import WorkerGroup
 from heartbeat.core.fleet.episodes import Subject
 from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.roster import Roster
 from heartbeat.core.fleet.scheduler import Scheduler, Steps, take
+from heartbeat.core.fleet.verdicts import Verdicts
 from heartbeat.core.model.states import State
 from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.core.model.verdict import Member
@@ -54,9 +56,10 @@ class MonitorCore:
         tuning_of: Callable[[str], Tuning] = lambda group: Tuning(),
         on_fault: Callable[[str, Exception], None] = _raise,
     ) -> None:
-        self.scheduler = Scheduler(whole_fleet, tuning_of, on_fault)
-        self.membership = Membership(self.scheduler, lambda group: tuning_of(group).retention)
-        self.verdicts = self.scheduler.verdicts
+        self.verdicts = Verdicts()
+        self.roster = Roster(self.verdicts, lambda group: tuning_of(group).retention)
+        self.membership = Membership(self.roster)
+        self.scheduler = Scheduler(self.membership, whole_fleet, tuning_of, on_fault)
         self._tuning_of, self._on_fault = tuning_of, on_fault
         self._ticked_at = -math.inf
         self._review_at: float | None = None
@@ -64,34 +67,29 @@ class MonitorCore:
 
     def step(self, now: float, start: Start = at_once) -> None:
         """Call it after each change, and a few times a second."""
-        scheduler, membership = self.scheduler, self.membership
+        scheduler, roster = self.scheduler, self.roster
         scheduler.now = now
         if ticks := now - self._ticked_at >= TICK:
             self._ticked_at = now
-            if scheduler.advisers.expire(now):
-                scheduler.reconsider(scheduler.groups.values())
-            membership.expire(now)
-            if membership.unread:
+            if self.membership.advisers.expire(now):
+                roster.reconsider()
+            roster.expire(now)
+            if self.membership.unread:
                 self._start_once(Pass.READING, self._read(), start)
             self._review_at = now + _REVIEW if self._review_at is None else self._review_at
             if now >= self._review_at:
                 self._review_at = max(self._review_at + self.review_period(), now + _REVIEW / 2)
                 self.verdicts.episodes.expire(now)
                 self._start_once(Pass.REVIEW, self._review(), start)
-        self.verdicts.episodes.follow_fleet(membership.mass_loss, self._all_heard, now)
-        for group, changed in scheduler.take_due(by_time=ticks).items():
-            if scheduler.groups.get(group.name) is not group:
-                continue
-            steps = scheduler.begin(group, changed, membership)
-            if not (steps and start(Pass.DIAGNOSIS, len(group.entries), steps)):
-                scheduler.publish_alone((one for one in changed if group.entries.get(one.name) is one), now)
+        self.verdicts.episodes.follow_fleet(roster.mass_loss, self._all_heard, now)
+        scheduler.diagnose_due(partial(start, Pass.DIAGNOSIS), by_time=ticks)
         self.verdicts.update_groups()
 
     def end_restoring(self, started: float) -> None:
         """The troubles of workers that have not come back ended, for all we know, when the monitor `started`."""
 
         def is_listed(subject: Subject) -> bool:
-            group = self.scheduler.groups.get(subject.group)
+            group = self.roster.groups.get(subject.group)
             return not subject.group or (
                 group is not None and (not subject.worker or subject.worker in group.entries)
             )
@@ -103,7 +101,7 @@ class MonitorCore:
         return _REVIEW * max(1, math.ceil(len(self.verdicts.members) / _REVIEWED_IN_THAT_TIME))
 
     def _all_heard(self) -> bool:
-        entries = (entry for group in self.scheduler.groups.values() for entry in group.entries.values())
+        entries = (entry for group in self.roster.groups.values() for entry in group.entries.values())
         return not self.scheduler.restoring and not any(entry.stale for entry in entries)
 
     def _start_once(self, kind: Pass, steps: Steps, start: Start) -> None:
@@ -123,7 +121,7 @@ class MonitorCore:
             yield None
 
     def _review(self) -> Steps:
-        for group in list(self.scheduler.groups.values()):
+        for group in list(self.roster.groups.values()):
             members = []
             for entry in list(group.entries.values()):
                 moving = entry.published is not None and entry.published.verdict.state in _MOVING
@@ -138,7 +136,7 @@ class MonitorCore:
             yield partial(self._find_stragglers, group, members)
             group.reviewed_at = self.scheduler.now
             if group.straggler_factors != before:
-                self.scheduler.reconsider([group])
+                self.roster.reconsider([group])
 
     def _find_stragglers(self, group: WorkerGroup, members: list[Member]) -> None:
         try:

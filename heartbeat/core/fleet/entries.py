@@ -59,14 +59,19 @@ class WatchedTarget:
         self.may_have_left = False
         self.is_twin = False  # Its agent is listed through another address.
         self.advice_is_stale = True
-        self.forgotten: frozenset[str] = (
-            _NONE  # Ended incarnations that it still reports, and we do not list.
-        )
+        self.forgotten = _NONE  # Ended incarnations that it still reports, and we do not list.
 
     @property
     def own_incarnation(self) -> str:
         """That of the entry which stands for the target itself: a health server, or an agent with no workers."""
         return f"target:{self.key}"
+
+    def own_report(self, state: State, reason: str = "") -> Report:
+        name, group = self.target.name, self.target.group or "default"
+        return Report(name=name, group=group, incarnation=self.own_incarnation, state=state, reason=reason)
+
+    def living(self) -> list["Entry"]:
+        return [entry for entry in self.entries.values() if not entry.ended]
 
 
 class Entry:
@@ -118,6 +123,12 @@ class Entry:
         last = self.published
         return last.verdict if last and last.report.incarnation == self.report.incarnation else None
 
+    def began_at(self) -> float:
+        return self.seen_at - self.report.age
+
+    def state_began_at(self) -> float:
+        return self.seen_at - self.report.state_age
+
     def take(self, report: Report, seen_at: float) -> None:
         """Hold this report in place of the last."""
         last = self.report
@@ -126,7 +137,7 @@ class Entry:
                 report = _same_stall(last, report)
             elif last.state in ENDED and report.state in ENDED:
                 # A report's journey can only make a death look later, so the earliest account of it is the best.
-                seen_at = min(seen_at, self.seen_at - last.state_age + report.state_age)
+                seen_at = min(seen_at, self.state_began_at() + report.state_age)
         self.report, self.seen_at = report, seen_at
 
     def refresh(self) -> None:
@@ -207,3 +218,7 @@ class WorkerGroup:
         self.stragglers = Stragglers()
         self.straggler_factors: dict[str, Slowdown] = {}
         self.reviewed_at = now
+
+    def has(self, entry: Entry) -> bool:
+        """Whether that worker is still listed."""
+        return self.entries.get(entry.name) is entry

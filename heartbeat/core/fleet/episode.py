@@ -54,12 +54,10 @@ class Episode(Struct, kw_only=True):
     flaps_until: float = 0.0
     deaths: int = 0  # Of a service's worker.
     pool_loops: bool = False  # It has died again, and so have most of its pool. That needs no third death.
-    unbroken_since: float = (
-        0.0  # Its latest spell was found then, or the first of a row of like ones that flap.
-    )
-    carriers: dict[str, float] | None = (
-        None  # Of a flag: since when each worker has had it. It is not stored.
-    )
+    # Its latest spell was found then, or the first of a row of like ones that flap.
+    unbroken_since: float = 0.0
+    # Of a flag: since when each worker has had it. It is not stored.
+    carriers: dict[str, float] | None = None
     incident: str = ""  # The id. Independent workers that fail together share one.
     opened: float = 0.0  # When that incident was found.
     summary: str = ""  # For the incident.

@@ -123,11 +123,11 @@ class Episodes:
         """`all_heard` says whether every agent has answered, or failed to, since the monitor started."""
         episode = self.get(Subject())
         # It begins with the first few, and the rest follow within seconds.
-        if loss.agents_lost > self._most_lost:
+        if len(loss.lost) > self._most_lost:
             episode = self.fail(Subject(), State.UNREACHABLE, (), loss.began, now)
-            self._most_lost, episode.summary = loss.agents_lost, loss.summary
+            self._most_lost, episode.summary = len(loss.lost), loss.summary
             self.open_incident(Subject(), episode)
-        elif episode and episode.ended is None and not loss.agents_lost and all_heard():
+        elif episode and episode.ended is None and not loss.lost and all_heard():
             self._most_lost = 0
             episode.recover(now, for_good=True)
             self.note(Subject())

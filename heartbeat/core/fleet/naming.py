@@ -1,23 +1,24 @@
 """Which name a newly reported incarnation gets: its own, that of the one it succeeds, or its own with a suffix."""
 
+from collections.abc import Mapping
+
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
-from heartbeat.core.fleet.scheduler import Scheduler
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED
 
 SKEW = 1.0  # Between ages that came from different agents.
 
 
-def name_for(scheduler: Scheduler, watched: WatchedTarget, report: Report, now: float) -> str | None:
-    """The name to list the report under. If a worker is listed under it already, the report is its successor.
+def name_for(listed: Mapping[str, Entry], watched: WatchedTarget, report: Report, now: float) -> str | None:
+    """The name to list the report under. If its group has `listed` a worker under it, the report is its successor.
 
     None means that the report is of an old incarnation, whose name has passed to a later one.
     """
     names = [report.name, f"{report.name}@{watched.target.name}", f"{report.name}@{report.incarnation}"]
-    if scheduler.find(report.group, names[1]):  # A suffix, once given, outlasts a restart.
+    if names[1] in listed:  # A suffix, once given, outlasts a restart.
         del names[0]
     for name in names:
-        holder = scheduler.find(report.group, name)
+        holder = listed.get(name)
         if holder is None:
             return name
         if report.incarnation == holder.report.incarnation:
@@ -26,12 +27,11 @@ def name_for(scheduler: Scheduler, watched: WatchedTarget, report: Report, now: 
                 return name
         elif holder.watched is watched:
             if holder.ended or holder.report.incarnation not in watched.sample.reports:
-                return name if report.state not in ENDED or _began(report, now) > _began_of(holder) else None
+                return name if _succeeds(report, holder, now) else None
             if report.state in ENDED:
                 return None
         elif not _overlap(holder, report, now):
-            # Agents go on reporting an ending after its name has passed to a later incarnation.
-            return name if report.state not in ENDED or _began(report, now) > _began_of(holder) else None
+            return name if _succeeds(report, holder, now) else None
     return None
 
 
@@ -39,19 +39,16 @@ def _is_out_of_sight(holder: Entry) -> bool:
     return holder.stale or holder.watched.outage is not None or not holder.watched.wanted
 
 
-def _began(report: Report, seen_at: float) -> float:
-    return seen_at - report.age
-
-
-def _began_of(holder: Entry) -> float:
-    return _began(holder.report, holder.seen_at)
+def _succeeds(report: Report, holder: Entry, now: float) -> bool:
+    """Agents go on reporting an ending after its name has passed to a later incarnation."""
+    return report.state not in ENDED or now - report.age > holder.began_at()
 
 
 def _overlap(holder: Entry, report: Report, now: float) -> bool:
     """Whether both are known to have lived at once, which makes them two workers and not a restart."""
     lives = report.state not in ENDED
     if holder.ended:
-        holder_until = holder.seen_at - holder.report.state_age
+        holder_until = holder.state_began_at()
     elif _is_out_of_sight(holder):
         return False
     elif lives:
@@ -59,4 +56,4 @@ def _overlap(holder: Entry, report: Report, now: float) -> bool:
     else:
         holder_until = now
     until = now if lives else now - report.state_age
-    return min(until, holder_until) - max(_began(report, now), _began_of(holder)) > SKEW
+    return min(until, holder_until) - max(now - report.age, holder.began_at()) > SKEW

@@ -12,19 +12,19 @@ running: if it is replaced or cleared, that diagnosis is out of date and stops a
 """
 
 import heapq
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Collection, Generator, Iterator
 
 from heartbeat.core.diagnosis.group import diagnose
 from heartbeat.core.diagnosis.lockstep import is_proven, may_be_proven
 from heartbeat.core.diagnosis.undiagnosed import without_diagnosis
-from heartbeat.core.fleet.advice import Advisers, update_advice
+from heartbeat.core.fleet.advice import update_advice
 from heartbeat.core.fleet.confirmation import Confirmation, confirm
-from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
+from heartbeat.core.fleet.entries import Entry, WorkerGroup
 from heartbeat.core.fleet.episodes import Subject, in_a_lull
 from heartbeat.core.fleet.incidents import give_incidents
-from heartbeat.core.fleet.verdicts import Verdicts
-from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
+from heartbeat.core.fleet.membership import Membership
+from heartbeat.core.fleet.replacement import replaced
+from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.core.model.verdict import Diagnosis, Member
 
@@ -38,7 +38,6 @@ _AT_A_TIME = 512
 _NEARBY = 32  # Ranks on each side. Jobs are laid out so that neighbours share a channel.
 # Seconds until a group is diagnosed again. It waits twice as long if only the ages in its summary can change.
 _AGAIN_AFTER = 0.5
-_NEEDS_NO_PEERS = ENDED | OUT_OF_TOUCH
 
 
 def take(steps: Steps) -> None:
@@ -47,75 +46,42 @@ def take(steps: Steps) -> None:
             computation()
 
 
-class Upkeep(Protocol):
-    """What a diagnosis has the membership do first."""
-
-    def catch_up(self, watched: WatchedTarget) -> None: ...
-    def drop_surplus(self, group: WorkerGroup, now: float) -> None: ...
-
-
 class Scheduler:
     """`whole_fleet` is false in a sidecar. `on_fault` is told of an exception in the work on a group."""
 
     def __init__(
         self,
+        membership: Membership,
         whole_fleet: bool,
         tuning_of: Callable[[str], Tuning],
         on_fault: Callable[[str, Exception], None],
     ) -> None:
         self.now = 0.0  # That of the monitor's latest step. It goes on during a long diagnosis.
         self.restoring = False  # What was listed before the monitor restarted may still come back.
-        self.groups: dict[str, WorkerGroup] = {}
-        self.verdicts = Verdicts()
-        self.advisers = Advisers()
+        self._membership, self._roster = membership, membership.roster
+        self.verdicts = self._roster.verdicts
         self._whole_fleet, self._tuning_of, self._on_fault = whole_fleet, tuning_of, on_fault
-        self._touched: dict[WorkerGroup, dict[Entry, None]] = {}
         self._due: dict[WorkerGroup, float] = {}
 
-    def find(self, group: str, name: str) -> Entry | None:
-        found = self.groups.get(group)
-        return found.entries.get(name) if found else None
+    def diagnose_due(self, start: Callable[[int, Steps], bool], by_time: bool) -> None:
+        """Begin the diagnosis of each group that has changed, and with `by_time` of those whose time has come.
 
-    def add(self, entry: Entry, now: float, published: Member | None = None) -> None:
-        """`published` is what was shown of it before the monitor restarted."""
-        if (group := self.groups.get(entry.group)) is None:
-            group = self.groups[entry.group] = WorkerGroup(entry.group, now)
-        group.entries[entry.name] = entry
-        if published is not None:
-            self.verdicts.put(group, entry, published)
-            if published.slowdown:
-                group.straggler_factors[entry.name] = published.slowdown
-                group.stragglers.resume(published, published.slowdown)
-        self.touch(entry)
+        `start` is given the size of a group and its steps, and says whether it has taken them all.
+        """
+        due = [group for group, at in self._due.items() if at <= self.now] if by_time else []
+        self._roster.reconsider(due)
+        touched, self._roster.touched = self._roster.touched, {}
+        for group, changed in touched.items():
+            if not self._is_listed(group):
+                self._due.pop(group, None)
+            elif not ((steps := self._begin(group, changed)) and start(len(group.entries), steps)):
+                for entry in filter(group.has, changed):
+                    self.verdicts.publish_alone(group, entry, self.now)
 
-    def remove(self, entry: Entry, reason: str, now: float) -> None:
-        group = self.groups[entry.group]
-        del group.entries[entry.name]
-        self._touched.setdefault(group, {}).pop(entry, None)
-        entry.changed = True
-        self.verdicts.withdraw(group, entry, reason, now)
-        if not group.entries:
-            del self.groups[group.name], self._touched[group]
-            self._due.pop(group, None)
+    def _is_listed(self, group: WorkerGroup) -> bool:
+        return self._roster.groups.get(group.name) is group
 
-    def touch(self, entry: Entry) -> None:
-        """More than its counters has changed."""
-        self._touched.setdefault(self.groups[entry.group], {})[entry] = None
-        entry.changed = True
-
-    def reconsider(self, groups: Iterable[WorkerGroup]) -> None:
-        for group in groups:
-            self._touched.setdefault(group, {})
-
-    def take_due(self, by_time: bool) -> dict[WorkerGroup, Collection[Entry]]:
-        """The groups to look at, each with its workers that have changed. `by_time` adds those whose time has come."""
-        touched, self._touched = self._touched, {}
-        due: dict[WorkerGroup, Collection[Entry]] = (
-            {g: () for g, at in self._due.items() if at <= self.now} if by_time else {}
-        )
-        return due | touched
-
-    def begin(self, group: WorkerGroup, changed: Collection[Entry], membership: Upkeep) -> Steps | None:
+    def _begin(self, group: WorkerGroup, changed: Collection[Entry]) -> Steps | None:
         """The steps of a diagnosis that are left to take, or None if the group is due only when it has rested.
 
         That ranks wait is the first news of most hangs, and is given a moment for the culprit's to follow. A failure
@@ -126,11 +92,9 @@ class Scheduler:
             e for e, only in zip(changed, waits, strict=True) if e.report.state in FAILING and not only
         ]:
             group.rests_until = self.now
-            if self._name_from_nearby(group, failed, membership):
-                group.under_way, group.rests_until = (
-                    None,
-                    self.now + _AGAIN_AFTER,
-                )  # One under way knows less.
+            if self._name_from_nearby(group, failed):
+                group.under_way = None  # A diagnosis that is under way knows less.
+                group.rests_until = self.now + _AGAIN_AFTER
         elif waits and all(waits) and group.diagnosis and group not in self._due:
             group.rests_until = self.now + _AGAIN_AFTER
         if group.under_way or self.now < group.rests_until:
@@ -138,17 +102,9 @@ class Scheduler:
             return None
         self._due.pop(group, None)
         group.under_way = object()
-        return self._unless_replaced(group, group.under_way, self._diagnosis(group, membership))
+        return self._unless_replaced(group, group.under_way, self._diagnosis(group))
 
-    def publish_alone(self, entries: Iterable[Entry], now: float) -> None:
-        """A stalled rank may only be waiting, so its verdict is left to the diagnosis."""
-        for entry in entries:
-            verdict, shown = entry.member().alone(), entry.shown
-            new = (shown is None or shown.state in OUT_OF_TOUCH) and verdict.state is not State.STALLED
-            if new or not entry.report.lockstep or verdict.state in _NEEDS_NO_PEERS:
-                self.verdicts.publish(self.groups[entry.group], entry, verdict, now)
-
-    def _name_from_nearby(self, group: WorkerGroup, failed: list[Entry], membership: Upkeep) -> bool:
+    def _name_from_nearby(self, group: WorkerGroup, failed: list[Entry]) -> bool:
         """Diagnose the ranks next to one that has failed, and publish that if the rest could not overturn it.
 
         The diagnosis of a whole job takes turns with the news of thousands of waiting peers, for seconds. This one
@@ -165,8 +121,8 @@ class Scheduler:
             return False
         group.looked_nearby, wanted = True, frozenset(range(suspect - _NEARBY, suspect + _NEARBY))
         nearby = [entry for entry in group.entries.values() if entry.report.rank in wanted]
-        take(self._catch_up(nearby, membership))
-        looked_at = [(entry, entry.member()) for entry in nearby if group.entries.get(entry.name) is entry]
+        take(self._catch_up(nearby))
+        looked_at = [(entry, entry.member()) for entry in nearby if group.has(entry)]
         diagnosis = self._conclude(group, [member for _, member in looked_at], part=True)
         if proven := is_proven(diagnosis.finding):
             for entry, _ in looked_at:
@@ -193,20 +149,19 @@ class Scheduler:
         if took and group.rests_until <= began:  # Else a failure has come meanwhile.
             group.rests_until = self.now + TICK + took / 2
         if group in self._due:
-            self.reconsider([group])
-        elif again and self.groups.get(group.name) is group:
+            self._roster.reconsider([group])
+        elif again and self._is_listed(group):
             self._due[group] = self.now + max(again, 2 * took)
         self.verdicts.update_groups()
 
-    def _diagnosis(self, group: WorkerGroup, membership: Upkeep) -> _Diagnosing:
+    def _diagnosis(self, group: WorkerGroup) -> _Diagnosing:
         behind = (e for e in group.entries.values() if e.watched.newest or e.watched.sample.at > e.seen_at)
-        yield from self._catch_up(
-            heapq.nsmallest(_AT_A_TIME, behind, key=lambda one: one.seen_at), membership
-        )
-        membership.drop_surplus(group, self.now)
+        yield from self._catch_up(heapq.nsmallest(_AT_A_TIME, behind, key=lambda one: one.seen_at))
+        for entries, reason in replaced(group):
+            self._roster.forget(entries, reason, self.now)
         looked_at: list[tuple[Entry, Member]] = []
         for number, entry in enumerate(list(group.entries.values())):
-            if group.entries.get(entry.name) is entry:
+            if group.has(entry):
                 entry.changed = False
                 looked_at.append((entry, entry.member()))
             if number % _AT_A_TIME == 0:
@@ -216,9 +171,9 @@ class Scheduler:
         yield lambda: found.append(self._conclude(group, members))
         return (yield from self._publish(group, looked_at, found[0]))
 
-    def _catch_up(self, entries: list[Entry], membership: Upkeep) -> Iterator[None]:
+    def _catch_up(self, entries: list[Entry]) -> Iterator[None]:
         for entry in entries:
-            membership.catch_up(entry.watched)
+            self._membership.catch_up(entry.watched)
             entry.refresh()
             yield None
 
@@ -242,11 +197,13 @@ class Scheduler:
         """One worker at each step, and then the group. Returns when to look again unasked, or 0 for never."""
         verdicts, episodes = self.verdicts, self.verdicts.episodes
         members = [member for _, member in looked_at]
-        if self.groups.get(group.name) is not group or not members:
+        if not self._is_listed(group) or not members:
             return 0.0
         before = episodes.open_in(group.name, self.now)
         told = any(episode.incident and not subject.flag for subject, episode in before.items())
-        diagnosis = self.advisers.weigh(group.name, members, diagnosis, Subject(group.name) in before)
+        diagnosis = self._membership.advisers.weigh(
+            group.name, members, diagnosis, Subject(group.name) in before
+        )
         group.lockstep = any(member.report.lockstep for member in members)
         episodes.follow_job(group.name, members, diagnosis, self.now)
         news = [
@@ -262,7 +219,7 @@ class Scheduler:
                 if not entry.changed:  # Else it is left to the next diagnosis.
                     verdicts.publish(group, entry, verdict, self.now)
                 yield None
-            if self.groups.get(group.name) is not group:
+            if not self._is_listed(group):
                 return 0.0
             shown, confirmation = self._with_episodes(group, diagnosis)
             verdicts.publish_group(group, shown, confirmation, told, self.now)

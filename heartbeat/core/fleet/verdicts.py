@@ -49,20 +49,24 @@ class Verdicts:
                     self.put(group, entry, replace(before, report=report, seen_at=entry.seen_at))
                 return
             since, found = before.since, before.found
-            kind = Kind.FLAG if set(shown.flags) != set(verdict.flags) else None
         else:
-            since, found, kind = _began(entry, verdict, now), now, Kind.STATE
-            if shown and shown.state in _AT_WORK and verdict.state in _AT_WORK:
-                kind = Kind.FLAG if set(shown.flags) != set(verdict.flags) else None
+            since, found = _began(entry, verdict, now), now
         member = replace(entry.member(), verdict=verdict, since=since, found=found, slowdown=slowdown)
         self.put(group, entry, member)
-        if kind:
+        if kind := _kind_of_change(shown, verdict):
             reason = verdict.reason or report.reason
             previous = before.verdict.state if before else None
             # A restarted monitor finds out who waits by itself, and a hang would store every rank of the job.
             if not (previous is State.HEALTHY and verdict.state is State.WAITING):
                 self.changed[entry.key] = None
-            self.tell(now, kind, entry.group, entry.name, previous, verdict.state, reason, verdict.flags)
+            self._tell(now, kind, entry.group, entry.name, previous, verdict.state, reason, verdict.flags)
+
+    def publish_alone(self, group: WorkerGroup, entry: Entry, now: float) -> None:
+        """Publish a verdict that needs no look at the peers. A stalled rank may only be waiting, so its is left."""
+        verdict, shown = entry.member().alone(), entry.shown
+        new = (shown is None or shown.state in OUT_OF_TOUCH) and verdict.state is not State.STALLED
+        if new or not entry.report.lockstep or verdict.state in ENDED or verdict.state in OUT_OF_TOUCH:
+            self.publish(group, entry, verdict, now)
 
     def put(self, group: WorkerGroup, entry: Entry, member: Member | None) -> None:
         """Show a worker as `member`, or no longer show it, without an event."""
@@ -92,13 +96,13 @@ class Verdicts:
     def withdraw(self, group: WorkerGroup, entry: Entry, reason: str, now: float) -> None:
         """A worker has left its group. The group goes with the last one."""
         if entry.published is not None:
-            self.tell(now, Kind.GONE, entry.group, entry.name, entry.published.verdict.state, None, reason)
+            self._tell(now, Kind.GONE, entry.group, entry.name, entry.published.verdict.state, None, reason)
             self.put(group, entry, None)
         self.episodes.close([Subject(group.name, entry.name)], now)
         if not group.entries:
             self.episodes.close(self.episodes.subjects(group.name), now)
             if group.diagnosis and (group.diagnosis.state in FAILING or group.confirmed):
-                self.tell(now, Kind.GROUP, group.name, "", group.diagnosis.state, None, "no longer listed")
+                self._tell(now, Kind.GROUP, group.name, "", group.diagnosis.state, None, "no longer listed")
             self.groups.pop(group.name, None)
             self.confirmed.pop(group.name, None)
             self._outdated.discard(group)
@@ -112,10 +116,8 @@ class Verdicts:
         """
         summary = "; ".join(filter(None, (diagnosis.summary, confirmation.remark)))
         # The rest is about single workers, which are published by now, and would keep their old reports alive.
-        before, group.diagnosis = (
-            group.diagnosis,
-            replace(diagnosis, summary=summary, verdicts={}, finding=Finding()),
-        )
+        kept = replace(diagnosis, summary=summary, verdicts={}, finding=Finding())
+        before, group.diagnosis = group.diagnosis, kept
         was_confirmed, group.confirmed = group.confirmed, confirmation.confirmed
         if confirmation.confirmed:
             self.confirmed[group.name] = confirmation.workers
@@ -131,10 +133,10 @@ class Verdicts:
             return
         changed = before is None or previous is not diagnosis.state or before.culprits != diagnosis.culprits
         if changed and (previous in FAILING or diagnosis.state in FAILING):
-            self.tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, summary)
+            self._tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, summary)
         elif confirmation.confirmed != was_confirmed:
             reason = f"{'no longer confirmed' if was_confirmed else 'confirmed'}: {summary}"
-            self.tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, reason)
+            self._tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, reason)
 
     def update_groups(self) -> None:
         """Bring `groups` up to date, once after many workers have been published."""
@@ -153,7 +155,11 @@ class Verdicts:
                 confirmed=group.confirmed,
             )
 
-    def tell(
+    def tell_of_fleet(self, state: State, reason: str, now: float) -> None:
+        previous = State.UNREACHABLE if state is State.HEALTHY else State.HEALTHY
+        self._tell(now, Kind.FLEET, "", "", previous, state, reason)
+
+    def _tell(
         self,
         now: float,
         kind: Kind,
@@ -178,6 +184,13 @@ class Verdicts:
         )
 
 
+def _kind_of_change(shown: Verdict | None, verdict: Verdict) -> Kind | None:
+    """None if it is not worth an event."""
+    if shown and (shown.state is verdict.state or (shown.state in _AT_WORK and verdict.state in _AT_WORK)):
+        return Kind.FLAG if set(shown.flags) != set(verdict.flags) else None
+    return Kind.STATE
+
+
 def _evidence(report: Report) -> tuple[object, ...]:
     """What can change under one verdict, and decides whether a trouble is confirmed or acted on."""
     return report.state, report.actionable, report.onset, report.stance.overdue and report.stance.standstill
@@ -193,7 +206,7 @@ def _began(entry: Entry, verdict: Verdict, now: float) -> float:
         )
     if verdict.state is not entry.report.state:
         return now
-    began = entry.seen_at - entry.report.state_age
+    began = entry.state_began_at()
     # The agent may have called it stalled all the while that we showed it as waiting.
     overruled = entry.shown and entry.published and began < entry.published.since and not entry.ended
     return now if overruled else began

@@ -49,9 +49,8 @@ class Incident:
     began: float = 0.0  # When the trouble began, which for a stall is the last progress. 0 if unknown.
     ended: float | None = None  # None while it goes on.
     flag: Flag | None = None  # If it is about a NaN or a straggler. `state` is then the group's.
-    spells: int = (
-        0  # How often the trouble began. 0 if an earlier release stored it, and kept none of these three.
-    )
+    # How often the trouble began. 0 if an earlier release stored it, and kept none of these three.
+    spells: int = 0
     lull_seconds: float = 0.0  # Between those spells.
     last_seen: float | None = None  # If nobody saw it end: when it was last seen to go on.
     hosts: tuple[str, ...] = ()  # Those that the culprits were on.

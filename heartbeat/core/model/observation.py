@@ -148,9 +148,8 @@ class Observation(Profile, frozen=True, kw_only=True):
     rests: bool = False  # It is idle whenever no phase is open, as a child always is.
     expected_since: float | None = None  # When its start-up timeout begins, if later than its start.
     progress_at: float | None = None  # The last progress of any thread; None before the first.
-    silent_before: float = (
-        0.0  # Seconds of the present silence that its source can prove, though nobody watched.
-    )
+    # Seconds of the present silence that its source can prove, though nobody watched.
+    silent_before: float = 0.0
     timeout: float | None = None  # A deadline that the worker declared for all its progress.
     least_deadline: float = 0.0  # A learned deadline is never shorter: the source may buffer this long.
     passes: int = 0  # Rounds of work that are progress and no steps, such as a model's forward passes.

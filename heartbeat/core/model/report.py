@@ -43,9 +43,8 @@ class Report(Profile, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     raised: bool = False  # An uncaught exception ended it.
     lost_peer: bool = False  # That exception was raised inside a call to peers.
     drains_group: bool = False  # It was told to stop, and its whole group should.
-    given_up_at_age: float = (
-        0.0  # Its age when its sidecar ended its command as hung; 0 if that has not happened.
-    )
+    # Its age when its sidecar ended its command as hung; 0 if that has not happened.
+    given_up_at_age: float = 0.0
     expect_every: float = 0.0  # Seconds between the starts of a recurring job; 0 if it is none.
 
     steps_per_second: float = 0.0

@@ -27,6 +27,11 @@ class Tuning:
     exit_code: int | None = None
 
     @property
+    def ping_period(self) -> float:
+        """The interval, as far as batches of pings can keep it."""
+        return max(self.interval, TICK)
+
+    @property
     def ping_timeout(self) -> float:
         """Unless set, the interval, held to what suits a network's round trip."""
         return min(max(self.interval, 0.5), 5.0) if self.timeout is None else self.timeout
@@ -34,4 +39,4 @@ class Tuning:
     @property
     def lease_is_too_short(self) -> bool:
         """Whether the dead-man timer could end healthy workers between two pings."""
-        return self.shutdown_timeout is not None and self.shutdown_timeout < 2 * max(self.interval, TICK)
+        return self.shutdown_timeout is not None and self.shutdown_timeout < 2 * self.ping_period

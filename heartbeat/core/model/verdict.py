@@ -145,9 +145,8 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     missing: tuple[str, ...] = ()  # Ranks that no watched agent has seen.
     unsettled: bool = False  # Time alone can change it: diagnose again soon.
     finding: Finding = Finding()  # About its ranks.
-    nonfinite: tuple[str, ...] | None = (
-        None  # Where a NaN began, once that is decided; it may be nowhere in particular.
-    )
+    # Where a NaN began, once that is decided; it may be nowhere in particular.
+    nonfinite: tuple[str, ...] | None = None
 
 
 class GroupAdvice(Struct, frozen=True, kw_only=True):

@@ -38,9 +38,8 @@ class Training:
         # An attached model may be updated by hand. Until an optimizer steps, its backward passes are the steps.
         self._by_hand: weakref.ref[Any] | None = None
         self._counted_by_backward = False
-        self.frameworks = (
-            0  # While one of them runs the loop, it counts the steps, and the optimizer does not.
-        )
+        # While one of them runs the loop, it counts the steps, and the optimizer does not.
+        self.frameworks = 0
         self._saves: set[object] = set()  # Those under way. One checkpoint is often made of several.
         self._interlude: reporter.OpenPhase | None = None
 

@@ -65,7 +65,7 @@ class MonitorService:
     async def GetWorker(self, request: pb.GetWorkerRequest, context: Any) -> pb.GetWorkerResponse:
         if not request.name:
             raise UsageError("name a worker")
-        (entry,) = commands.find(self._monitor.scheduler, request.group, [request.name])
+        (entry,) = commands.find(self._monitor.roster, request.group, [request.name])
         return pb.GetWorkerResponse(worker=encode(self._monitor.snapshot().worker(*entry.key), pb.Worker))
 
     async def ListGroups(self, request: pb.ListGroupsRequest, context: Any) -> pb.ListGroupsResponse:

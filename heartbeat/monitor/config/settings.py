@@ -11,7 +11,7 @@ import msgspec
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.target import DEFAULT_HTTP_PORT, DEFAULT_PORT, Target
-from heartbeat.core.model.tuning import SHORTEST_PERIOD, TICK, MinUp, Tuning
+from heartbeat.core.model.tuning import SHORTEST_PERIOD, MinUp, Tuning
 from heartbeat.core.parsing.durations import parse_duration
 from heartbeat.core.policy.rules import ActionSettings, Rule
 from heartbeat.core.text import is_http_url, quote
@@ -176,6 +176,6 @@ def _check(config: Config, origin: str) -> None:
             where = f"groups.{name}: " if name else ""
             raise UsageError(
                 f"{origin}{where}a shutdown-timeout of {tuning.shutdown_timeout:g} s would end healthy "
-                f"workers between pings; make it at least twice the interval of {max(tuning.interval, TICK):g} s"
+                f"workers between pings; make it at least twice the interval of {tuning.ping_period:g} s"
             )
     config.fixed_targets()

@@ -71,7 +71,7 @@ class Ledger:
         if now - self._reviewed_at > _PAUSE:
             for account in self._accounts.values():
                 account.lose_sight(self._reviewed_at)
-        groups, episodes = self._core.scheduler.groups, self._core.verdicts.episodes
+        groups, episodes = self._core.roster.groups, self._core.verdicts.episodes
         for subject in changed:
             if group := groups.get(subject.group):
                 with self._scene(group, now) as (account, scene):
@@ -98,7 +98,7 @@ class Ledger:
 
     def out_of_sight_since(self, group: str) -> float | None:
         """If nothing is heard of the group now, as it may be for minutes after a restart."""
-        if group and self._core.scheduler.restoring and group not in self._core.scheduler.groups:
+        if group and self._core.scheduler.restoring and group not in self._core.roster.groups:
             return self._stopped_at
         account = self._accounts.get(group)
         return account.blind_since if account else None
@@ -108,7 +108,7 @@ class Ledger:
         if incident.ended is None:
             return incident
         unseen = self.out_of_sight_since(incident.group)
-        group = self._core.scheduler.groups.get(incident.group)
+        group = self._core.roster.groups.get(incident.group)
         if incident.time < self._started_at and incident.ended < self._started_at + _HEARD_WITHIN:
             last_seen = self._stopped_at
         elif unseen is not None and incident.state is not State.UNREACHABLE:
@@ -120,7 +120,7 @@ class Ledger:
         return dataclasses.replace(incident, last_seen=min(max(last_seen, incident.time), incident.ended))
 
     def _review(self, now: float) -> None:
-        self._reviewed_at, verdicts, groups = now, self._core.verdicts, self._core.scheduler.groups
+        self._reviewed_at, verdicts, groups = now, self._core.verdicts, self._core.roster.groups
         before, self._shown = self._shown, verdicts.groups.copy()
         for name, shown in self._shown.items():
             account = self._account(name)

@@ -104,7 +104,7 @@ class Acceptor:
             raise StatusError(grpc.StatusCode.DEADLINE_EXCEEDED, "the handshake took too long") from None
         key = JOINED + hashlib.sha256(introduction.secret).hexdigest()[:32]
         link = self._links.get(key) or self._welcome(key, introduction)
-        connection = AcceptedConnection(context, self._membership.targets[key].target.name)
+        connection = AcceptedConnection(context, self._membership.roster.targets[key].target.name)
         self._return.arrive(link.joined_at)
         self._absent.discard(key)
         link.offer(connection)
@@ -121,9 +121,9 @@ class Acceptor:
             await asyncio.sleep(_REVIEW_EVERY)
             now = self._return.tick()
             async for key in paced(list(self._absent)):
-                if key in self._absent and self._is_over(self._membership.targets[key], now):
+                if key in self._absent and self._is_over(self._membership.roster.targets[key], now):
                     self._let_go(key)
-            for key in self._left - self._membership.targets.keys():
+            for key in self._left - self._membership.roster.targets.keys():
                 self._left.discard(key)
                 self._history.remember(_PREFIX + key, None)
 
@@ -154,9 +154,9 @@ class Acceptor:
         name = printable(introduction.name, limits.NAME_LENGTH) or "unnamed"
         if (namesake := self._names.get(name)) in self._absent:
             # Most likely the same agent, started again. If it had no workers, it is listed by itself.
-            watched = self._membership.targets[namesake]
+            watched = self._membership.roster.targets[namesake]
             if own := watched.entries.get(watched.own_incarnation):
-                self._membership.forget([own], "it has started again", time.monotonic())
+                self._membership.roster.forget([own], "it has started again", time.monotonic())
             watched.closed |= all(entry.ended for entry in watched.entries.values())
         elif namesake is not None:
             name += f"#{key[-6:]}"
@@ -188,12 +188,12 @@ class Acceptor:
         if outage.state is State.UNREACHABLE and now - outage.since > retention:
             # A recurring job stays failed until its next run.
             expired = [entry for entry in living if not entry.report.expect_every]
-            self._membership.forget(expired, "its retention is over", now)
+            self._membership.roster.forget(expired, "its retention is over", now)
             return len(expired) == len(living)
         return not living  # Others have taken its workers' places, or they were forgotten.
 
     def _let_go(self, key: str) -> None:
-        target = self._membership.targets[key].target
+        target = self._membership.roster.targets[key].target
         del self._links[key]
         if self._names.get(target.name) == key:
             del self._names[target.name]

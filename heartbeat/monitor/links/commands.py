@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from heartbeat.core.errors import HeartbeatError, NotFoundError, UsageError
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
-from heartbeat.core.fleet.scheduler import Scheduler
+from heartbeat.core.fleet.roster import Roster
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import State
 from heartbeat.core.text import fold, quote
@@ -20,17 +20,17 @@ MOST_STACKS = 1024
 _AT_ONCE = 64
 
 
-def find(scheduler: Scheduler, group: str, names: Sequence[str]) -> list[Entry]:
+def find(roster: Roster, group: str, names: Sequence[str]) -> list[Entry]:
     """The named workers, or with no names the whole group."""
-    if group and group not in scheduler.groups:
+    if group and group not in roster.groups:
         raise NotFoundError(f"there is no group {quote(group)}; see 'heartbeat status'")
     if not names:
         if not group:
             raise UsageError("name a worker or a group")
-        return list(scheduler.groups[group].entries.values())
+        return list(roster.groups[group].entries.values())
     entries = []
     for name in dict.fromkeys(names):
-        places = [scheduler.groups[group]] if group else scheduler.groups.values()
+        places = [roster.groups[group]] if group else roster.groups.values()
         found = [each.entries[name] for each in places if name in each.entries]
         # An earlier job's rank-0 is still listed, but nobody means it.
         found = [entry for entry in found if not entry.ended] or found

@@ -12,7 +12,7 @@ from heartbeat.core.fleet.advice import advice_for
 from heartbeat.core.fleet.entries import Sample, WatchedTarget
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import State
-from heartbeat.core.model.tuning import TICK, Tuning
+from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.core.privacy import sealed
 from heartbeat.core.text import printable
@@ -24,9 +24,8 @@ from heartbeat.rpc.reports import Envelope, read_streamed
 from heartbeat.v1 import heartbeat_pb2 as pb
 
 _ADVICE_OUTLASTS = 3  # Pings, each with its timeout.
-_REPEATS = (
-    4  # Writing a ping costs as much as reading its answer, so one with nothing to say asks for several.
-)
+# Writing a ping costs as much as reading its answer, so one with nothing to say asks for several.
+_REPEATS = 4
 
 
 class Conversation:
@@ -64,22 +63,16 @@ class Conversation:
 
     def has_news(self) -> bool:
         """Whether the next ping would say more than the last, apart from the ages and counts in a summary."""
-        if self._watched.advice_is_stale:
-            before, self._advice = (
-                self._advice,
-                advice_for(self._watched, self._context.membership.scheduler.groups),
-            )
-            self._has_news |= list(map(_gist, before)) != list(map(_gist, self._advice))
-            self._request = None
+        self._refresh_advice()
         return self._has_news
 
     def request(self) -> bytes:
-        self.has_news()
+        self._refresh_advice()
         if self._request is None:
             ping = self._compose()
             # A lease lives on pings, and hooks are told of each.
             if not (ping.shutdown_mode or self.leaving or self._context.hooks):
-                ping.repeats, ping.repeat_seconds = _REPEATS, max(self.tuning.interval, TICK)
+                ping.repeats, ping.repeat_seconds = _REPEATS, self.tuning.ping_period
                 if ping.HasField("advice"):
                     ping.advice.valid_seconds += ping.repeats * ping.repeat_seconds
             self._request = _serialize(ping)
@@ -116,7 +109,7 @@ class Conversation:
     def expect_health(self) -> None:
         """A plain gRPC server answers at the target's address."""
         watched, self.armed, self._health = self._watched, False, None
-        if any(not e.ended for known, e in watched.entries.items() if known != watched.own_incarnation):
+        if any(entry.report.incarnation != watched.own_incarnation for entry in watched.living()):
             # An agent was here, and this server's health says nothing of its workers, which may well live.
             raise BrokenError(CallFailure.of(OutageKind.REPLACED))
 
@@ -124,10 +117,18 @@ class Conversation:
         watched = self._watched
         own, revision = watched.own_incarnation, watched.revision
         if health != self._health or revision < 0:  # Negative after the target's labels have changed.
-            name, group = watched.target.name, watched.target.group or "default"
-            report = Report(name=name, group=group, incarnation=own, state=health[0], reason=health[1])
-            self._health, self._health_reports, revision = health, {own: report}, revision + 1
+            self._health, self._health_reports, revision = (
+                health,
+                {own: watched.own_report(*health)},
+                revision + 1,
+            )
         self._record(own, revision, Sample(now, self._health_reports), False)
+
+    def _refresh_advice(self) -> None:
+        if self._watched.advice_is_stale:
+            advice = advice_for(self._watched, self._context.membership.roster.groups)
+            self._has_news |= list(map(_gist, advice)) != list(map(_gist, self._advice))
+            self._advice, self._request = advice, None
 
     def _greet(self, reply: pb.PingResponse) -> None:
         watched, arms = self._watched, self.tuning.shutdown_timeout is not None

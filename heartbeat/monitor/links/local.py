@@ -41,13 +41,13 @@ class LocalAgent:
             self._settle()
 
     def advise(self, coordinator: str, groups: Sequence[GroupAdvice], valid_seconds: float) -> None:
-        scheduler, entries = self._membership.scheduler, self._watched.entries
-        if not scheduler.advisers.take(coordinator, groups, time.monotonic() + valid_seconds):
+        roster, entries = self._membership.roster, self._watched.entries
+        if not self._membership.advisers.take(coordinator, groups, time.monotonic() + valid_seconds):
             return
         for advice in groups:
-            self._membership.drain(entries[known] for known in advice.draining if known in entries)
+            roster.drain(entries[known] for known in advice.draining if known in entries)
         for entry in entries.values():
-            scheduler.touch(entry)
+            roster.touch(entry)
         self._settle()
 
     def standing(self, incarnation: str) -> Standing:
@@ -55,7 +55,7 @@ class LocalAgent:
         if entry is None or (verdict := entry.shown) is None:
             return Standing(False, False)
         actionable = verdict.allows_action(entry.report)
-        if advice := self._membership.scheduler.advisers.widest(entry.group):
+        if advice := self._membership.advisers.widest(entry.group):
             return Standing(actionable, entry.drain, incarnation in advice.given_up, advice.checkpointed)
         return Standing(actionable, entry.drain)
 

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from heartbeat.core.fleet.detector import Detector
 from heartbeat.core.fleet.entries import WatchedTarget
 from heartbeat.core.model.states import State
-from heartbeat.core.model.tuning import TICK, Tuning
+from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.verdict import Outage
 from heartbeat.core.parsing.durations import spell
 from heartbeat.monitor.links.context import LinkContext
@@ -245,7 +245,7 @@ class Session:
         elif promised:
             self._answered_again(now)
         if (asked or promised) and message.repeats_left:
-            self._repeat_due = self._context.pauses.awake(now) + max(self.conversation.tuning.interval, TICK)
+            self._repeat_due = self._context.pauses.awake(now) + self.conversation.tuning.ping_period
         self.conversation.hear(message, data, now, asked=asked, first=first)
         if asked:
             return None

@@ -191,7 +191,7 @@ class PingLoop:
         for session in self._batches.pop(tick, ()):
             if not tick - 1 < session.due - 1e-6 <= tick:
                 continue  # It has ended, or has moved to another batch.
-            self._schedule(session, session.due + max(session.conversation.tuning.interval / TICK, 1))
+            self._schedule(session, session.due + session.conversation.tuning.ping_period / TICK)
             if session.task is not None:
                 self._guard(session.ping)
             elif session.link.is_worth_trying():
