@@ -178,7 +178,7 @@ class PagingJob:
 
     def _read_signs(self, slow: int, sign: str) -> None:
         doubts = self._agent.table.entries["job", f"rank-{slow}"].judge.doubts
-        self._signs = {thread: sign for thread, _ in doubts if sign}
+        self._signs = {thread: sign for thread in doubts if sign}
 
 
 def _monitor(confirm_after: float) -> Monitor:

@@ -17,6 +17,7 @@ from heartbeat.core.model.observation import (
 from heartbeat.core.progress.judge import Judge, JudgeSettings, Plateau
 from heartbeat.core.progress.pace import is_detour
 from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.table import StopOrder, WorkerTable
 
 TICK = 0.25
 
@@ -225,15 +226,20 @@ def test_draining_has_time_for_a_checkpoint_and_ends_as_finished():
 
 
 def test_an_ending_stands_until_a_new_incarnation():
-    bench = Bench()
-    bench.loop(2)
-    assert bench.set(failure="disk full").state == "unhealthy"
-    report = bench.set(ending=Ending(bench.now - 0.125, False, "killed by SIGKILL", 9))
+    table, seen = WorkerTable(JudgeSettings(), 3600, 0), Observation(incarnation="a", name="w", started_at=0)
+
+    def report_at(now, **changes):
+        table.step([replace(seen, **changes)], now)
+        return table.reports[0]
+
+    assert report_at(1, failure="disk full").state == "unhealthy"
+    killed = Ending(1.875, False, "killed by SIGKILL", 9)
+    report = report_at(2, failure="disk full", ending=killed)
     assert (report.state, report.signal, report.state_age) == ("crashed", 9, 0.125)
-    bench.context = {"draining": "too late"}
-    assert bench.wait(1).state == "crashed"
-    bench.context, bench.seen = {}, Observation(incarnation="b", name="w", started_at=bench.now)
-    assert bench.wait(60).state == "starting"
+    table.blanket = StopOrder("too late")
+    assert report_at(3, ending=killed).state == "crashed"
+    table.blanket = None
+    assert report_at(4, incarnation="b", started_at=4).state == "starting"
 
 
 @pytest.mark.parametrize(("phase", "state"), [("", "finished"), ("task", "crashed")])

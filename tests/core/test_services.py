@@ -8,6 +8,7 @@ import pytest
 from heartbeat.core.model.work import Work, bounded
 from heartbeat.core.progress.judge import Judge, JudgeSettings
 from heartbeat.core.progress.settings import matches
+from heartbeat.core.progress.table import LocalWorker
 from tests.core.service import FOR_EVER, Service
 from tests.core.test_policy import rules
 
@@ -203,14 +204,35 @@ def test_one_broken_child_is_named_alone():
     assert service.group.culprits == ("child-1",)
 
 
+def restart_agent(service):
+    before = service.agent.table.entries
+    service.agent.restart(service.now)
+    for key, entry in before.items():
+        judge = Judge(JudgeSettings(), json.loads(json.dumps(entry.judge.learned())))
+        service.agent.table.restore(LocalWorker(key, judge, entry.incarnation, entry.wanted))
+
+
 def test_an_outage_stays_confirmed_when_the_agent_restarts():
     service = Service()
     assert service.seconds_to_page(180, orders=(1, failing(1)))
-    entry = service.agent.table.entries["default", "app"]
-    entry.judge = Judge(JudgeSettings(), json.loads(json.dumps(entry.judge.learned())))
+    restart_agent(service)
     service.states.clear()
     service.run(30, orders=(1, failing(1)))
     assert (service.states, service.group.confirmed) == ({"unhealthy"}, True)
+
+
+@pytest.mark.parametrize("children", [0, 4])
+@pytest.mark.parametrize("into_the_lull", [1, 75])
+def test_the_page_for_a_rare_task_outlasts_a_restart_of_the_agent(children, into_the_lull):
+    service, reports = Service(children), (90, failing(1))
+    assert service.seconds_to_page(600, report=reports)
+    service.run(into_the_lull, report=reports)
+    restart_agent(service)
+    for _ in range(100):
+        service.run(5, report=reports)
+        assert service.group.confirmed
+    service.run(300, report=90)
+    assert not service.group.failing
 
 
 def test_the_counts_of_names_beyond_the_limit_are_summed():

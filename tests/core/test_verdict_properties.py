@@ -7,7 +7,7 @@ from benchmarks.accuracy.simulated_cluster import Cluster, watch
 from benchmarks.accuracy.simulated_job import SHARES, STYLES, Fault, Job, run_job
 from heartbeat.core.diagnosis.group import diagnose
 from heartbeat.core.model.observation import Activity, Ending, Observation, Position, Role
-from heartbeat.core.model.states import FAILING, State
+from heartbeat.core.model.states import ENDED, FAILING, State
 from heartbeat.core.model.verdict import Member, Outage
 from heartbeat.core.model.waits import Channel, Waits
 from heartbeat.core.progress.judge import Judge, JudgeSettings
@@ -55,7 +55,8 @@ def test_any_order_of_observations_gives_only_legal_moves(seed, stall_timeout):
     for _ in range(60):
         now += random.choice([0, 0.25, 3, 20])
         name = random.choice(list(judges))
-        lives[name] += random.random() < 0.3
+        if random.random() < 0.3 or (name in members and members[name].report.state in ENDED):
+            lives[name], judges[name] = lives[name] + 1, judges[name].successor()
         seen, held = any_observation(random, name, f"{name}.{lives[name]}", now), random.random() < 0.1
         report = judges[name].judge(seen, now, pauses, draining=random.choice(["", "", "told"]), held=held)
         outage = Outage(State.UNREACHABLE, "timed out", now) if random.random() < 0.1 else None

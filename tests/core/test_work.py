@@ -26,7 +26,7 @@ class Watched(Bench):
 
     def pause(self, seconds, sign=""):
         for _ in range(round(seconds / TICK)):
-            asked = [thread for thread, _ in self.judge.doubts]
+            asked = self.judge.doubts
             self.readings += len(asked)
             self.context["sighting"] = Sighting(work={PID: sign} if PID in asked else {})
             report = self.wait(TICK)

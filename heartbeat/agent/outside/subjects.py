@@ -63,7 +63,7 @@ def _subject(report: Report, judge: Judge) -> Subject:
     return Subject(
         report.incarnation,
         report.pid,
-        threads=tuple(dict.fromkeys([*owing, *(thread for thread, _ in judge.doubts)])),
+        threads=tuple(dict.fromkeys([*owing, *judge.doubts])),
         counted=counted,
         lockstep=report.lockstep,
         whole_job=report.local_world_size == report.world_size,

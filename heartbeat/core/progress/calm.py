@@ -8,13 +8,11 @@ from collections.abc import Sequence
 
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, State
-from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
+from heartbeat.core.progress.silence import LEAD
 
 POLL_EVERY = 0.25
 POLL_WHEN_CALM = 0.5
 
-_CALM_AFTER = 5.0
-_NEAR_DEADLINE = 2 * POLL_WHEN_CALM
 _AT_EASE = ENDED | {State.HEALTHY, State.IDLE}
 
 
@@ -24,7 +22,7 @@ def time_to_next_poll(reports: Sequence[Report], unchanged_for: float) -> float:
     Polls quicken before any deadline, so a stall is not told later for the calm before it. A death wakes the
     agent by itself.
     """
-    calm = unchanged_for >= _CALM_AFTER and all(map(_is_at_ease, reports))
+    calm = unchanged_for >= LEAD and all(map(_is_at_ease, reports))
     return POLL_WHEN_CALM if calm else POLL_EVERY
 
 
@@ -44,5 +42,5 @@ def is_urgent(before: Sequence[Report], after: Sequence[Report]) -> bool:
 
 
 def _is_at_ease(report: Report) -> bool:
-    near = report.deadline and report.silence > min(report.deadline - _NEAR_DEADLINE, SHORTEST_DEADLINE / 2)
+    near = report.deadline and report.silence > min(report.deadline - 2 * POLL_WHEN_CALM, LEAD)
     return report.state in _AT_EASE and not near

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from heartbeat.core.limits import LONGEST_DURATION, WORK_NAMES
 
 SHORTEST_DEADLINE = 10.0
-_WIDE = 5.0
+WIDE = 5.0
 _NARROW = 2.0
-NOTABLE_GAP = SHORTEST_DEADLINE / _WIDE  # A shorter one can change no deadline.
+NOTABLE_GAP = SHORTEST_DEADLINE / WIDE  # A shorter one can change no deadline.
+RARE = 20  # What comes once in so many gaps is rare, and so is a pause that is as long as so many.
 
 # A gap ages by the clock, by its own length and by how often its phase has run since: all three must pass.
-_RECENT_SECONDS, _RECENT_LENGTHS = 300.0, 20
+_RECENT_SECONDS = 300.0
 _KEPT_SECONDS, _KEPT_LENGTHS = 3 * 3600.0, 100
-_LATER_GAPS = 20
 _PERIODS = 2.5  # A gap that recurs counts for so many of its periods, so it may be skipped once.
 _LONGEST_PERIOD = 8 * 86400.0
 
@@ -85,15 +85,15 @@ class Gaps:
             if gap.at is None:
                 gap.at, gap.history = now, history
             gap.history = min(gap.history, history)  # A new incarnation counts from zero.
-            age = now - gap.at if history - gap.history >= _LATER_GAPS else 0.0
+            age = now - gap.at if history - gap.history >= RARE else 0.0
             kept = max(_KEPT_SECONDS, _KEPT_LENGTHS * gap.seconds, _PERIODS * gap.period)
             if gap.lapsed or age > kept:
                 gap.lapsed = True
                 if age > _LONGEST_PERIOD:
                     del gaps[size]
                 continue
-            recent = not gap.surprising and age <= max(_RECENT_SECONDS, _RECENT_LENGTHS * gap.seconds)
-            deadline = max(deadline, gap.seconds * (_WIDE if recent or gap.recurring else _NARROW))
+            recent = not gap.surprising and age <= max(_RECENT_SECONDS, RARE * gap.seconds)
+            deadline = max(deadline, gap.seconds * (WIDE if recent or gap.recurring else _NARROW))
         return deadline
 
     def learned(self) -> dict[str, object]:
@@ -122,11 +122,6 @@ class Gaps:
                 for seconds, surprising, recurring, hours in rows
                 if NOTABLE_GAP < seconds <= LONGEST_DURATION and 0 <= _HOUR * hours <= LONGEST_DURATION
             }
-
-
-def from_mean(seconds: float) -> float:
-    """A deadline for gaps that nobody watched, of which only the mean is known."""
-    return _WIDE * seconds
 
 
 def _size(seconds: float) -> int:

@@ -1,13 +1,13 @@
 """Which endings are failures."""
 
+from signal import SIGHUP, SIGINT, SIGTERM
 from typing import NamedTuple
 
 from heartbeat.core.model.observation import Ending, Observation, Role
 
 EXEC = "replaced itself with another program"  # The record has ended, and its process goes on.
 
-_SIGHUP, _SIGINT, _SIGTERM = 1, 2, 15
-_REQUESTS_TO_END = (_SIGHUP, _SIGINT, _SIGTERM)
+_REQUESTS_TO_END = (SIGHUP, SIGINT, SIGTERM)
 
 
 def is_normal(seen: Observation, ending: Ending) -> bool:
@@ -20,7 +20,7 @@ def is_normal(seen: Observation, ending: Ending) -> bool:
     if ending.clean:
         return True
     at_rest = seen.role is Role.CHILD and all(activity.idle for activity in seen.activities)
-    return at_rest and (ending.unknown or _by_request(ending, _REQUESTS_TO_END))
+    return at_rest and (ending.unknown or _by_request(ending))
 
 
 class ExpectedEnd(NamedTuple):
@@ -38,9 +38,9 @@ class ExpectedEnd(NamedTuple):
         if not self.by_hangup or ending.clean or ending.unknown or seen.role is Role.LAUNCHER:
             return True
         # To a server SIGHUP means reload, so one that then exits with an error has failed to reload.
-        return _by_request(ending, _REQUESTS_TO_END)
+        return _by_request(ending)
 
 
-def _by_request(ending: Ending, signals: tuple[int, ...]) -> bool:
+def _by_request(ending: Ending) -> bool:
     """A shell, and many a handler, turn a signal into an exit code of 128 more."""
-    return ending.signal in signals or ending.detail in [f"exit code {128 + number}" for number in signals]
+    return any(ending.signal == one or ending.detail == f"exit code {128 + one}" for one in _REQUESTS_TO_END)

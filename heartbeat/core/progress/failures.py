@@ -5,11 +5,13 @@ seconds, or the last few runs if those took longer, so one rule serves a busy ro
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from heartbeat.core.limits import LONGEST_DURATION
+from heartbeat.core.model.observation import Outcomes
 from heartbeat.core.model.work import Work
 
 _WINDOW_SECONDS, _WINDOW_RUNS = 20.0, 10
@@ -46,6 +48,7 @@ class _Window:
     samples: deque[_Sample] = field(default_factory=deque)
     runs: int = 0
     since: float | None = None  # When most of them began to fail, if they do.
+    error: str = ""  # The latest that was seen.
 
     def add(self, sample: _Sample) -> None:
         self.samples.append(sample)
@@ -67,44 +70,77 @@ class _Window:
                 self.samples, self.since = deque(stretch), stretch[0].at
                 self.runs = sum(one.completed + one.failed for one in stretch)
 
+    def usual_gap(self) -> float:
+        """Between its failures, or between its batches of them."""
+        bad = [sample for sample in self.samples if sample.failed]
+        lulls = [gap for gap in _gaps(bad) if gap > _SECONDS]
+        return sum(lulls) / len(lulls) if lulls else sum(_gaps(bad)) / max(sum(s.failed for s in bad) - 1, 1)
+
     def is_over(self, now: float) -> bool:
         """It begins above a half and ends at a quarter, so that a share near either does not come and go."""
-        bad = [sample for sample in self.samples if sample.failed]
-        failed = sum(sample.failed for sample in bad)
+        failed = sum(sample.failed for sample in self.samples)
         if 4 * failed <= self.runs:
             return True
-        least = _UNPROVEN_SECONDS if self.samples[-1].failed else _SECONDS
-        lulls = [gap for gap in _gaps(bad) if gap > _SECONDS]  # As between two batches.
-        usual = sum(lulls) / len(lulls) if lulls else (bad[-1].at - bad[0].at) / max(failed - 1, 1)
-        after = [sample for sample in self.samples if sample.at > bad[-1].at]
+        usual, last = self.usual_gap(), max(sample.at for sample in self.samples if sample.failed)
+        after = [sample for sample in self.samples if sample.at > last]
         if usual > _UNPROVEN_SECONDS and after and self.runs == failed + sum(one.completed for one in after):
             # Rare work that always failed has now succeeded. More proof could take days, so we only let a batch end.
             return now - after[0].at > _SECONDS
-        return now - bad[-1].at > max(least, _GAPS * usual)
+        return now - last > max(_SECONDS if after else _UNPROVEN_SECONDS, _GAPS * usual)
 
 
 class Failures:
-    """`known` are the names that were failing before the agent restarted. They are until they show otherwise."""
+    """Those of one worker, or of a whole pool. `learned` is what was kept of them across a restart of the agent."""
 
-    def __init__(self, known: Iterable[str] = (), now: float = 0.0) -> None:
-        self._windows = {name: _Window(deque([_Sample(now, 0, 1)]), 1, now) for name in known}
-        self.failing = dict.fromkeys(self._windows, now)  # By name: since when.
+    def __init__(self, learned: object = None) -> None:
+        self._windows: dict[str, _Window] = {}
+        self._failing: dict[str, _Window] = {}
+        self._with_pool: dict[str, _Window] = {}  # Those, and the pool's with which this worker agrees.
+        stored = learned.get("failing") if isinstance(learned, dict) else None
+        self._known = dict(stored) if isinstance(stored, dict) else {}
 
-    def add(self, ended: Mapping[str, Work], now: float) -> None:
-        """Take the work that has ended since the last look."""
+    @property
+    def since(self) -> float | None:
+        """When most of some work began to fail in this worker, if it does."""
+        return min(window.since or 0.0 for window in self._with_pool.values()) if self._with_pool else None
+
+    def errors(self) -> dict[str, str]:
+        """For each name that fails, its latest error if one was seen."""
+        return {name: self._windows[name].error for name in self._with_pool}
+
+    def learned(self) -> dict[str, object]:
+        """The usual gap is kept, or a rare task would seem to have recovered before it has run again."""
+        gaps = {name: round(window.usual_gap()) for name, window in self._with_pool.items()}
+        return {"failing": gaps} if gaps else {}
+
+    def note(
+        self, ended: Mapping[str, Work], outcomes: Outcomes | None, pool: "Failures", now: float
+    ) -> None:
+        """Take the work that has ended in this worker since the last look."""
+        while self._known:
+            name, gap = self._known.popitem()
+            for failures in (self, pool) if isinstance(gap, int) and 0 <= gap <= LONGEST_DURATION else ():
+                window = _Window(deque([_Sample(now - gap, 0, 1), _Sample(now, 0, 1)]), 2, now)
+                failures._windows[name] = failures._failing[name] = window
+        pool._add(ended, (), now)
+        self._add(ended, pool._failing, now)
+        if outcomes and outcomes.name in self._windows:
+            self._windows[outcomes.name].error = outcomes.error
+        # Of a rare task a worker sees too few runs, so it takes its pool's word if its own runs agree.
+        self._with_pool = dict(self._failing)
+        for name, window in pool._failing.items():
+            own = self._windows[name].samples if name in self._windows else ()
+            if sum(one.failed - one.completed for one in own if one.at >= (window.since or 0.0)) > 0:
+                self._with_pool[name] = window
+
+    def _add(self, ended: Mapping[str, Work], kept: Container[str], now: float) -> None:
+        """The runs of a name are forgotten when its failure is over, unless it is one of the `kept`."""
         for name, work in ended.items():
             window = self._windows.setdefault(name, _Window())
             window.add(_Sample(now, work.completed, work.failed))
             if window.since is not None:
-                self.failing[name] = window.since
-        for name in [name for name in self.failing if self._windows[name].is_over(now)]:
-            del self.failing[name], self._windows[name]
-
-    def with_pool(self, pool: "Failures") -> dict[str, float]:
-        """What fails in this worker. Of a rare task it sees too few runs, so it takes its pool's word if they agree."""
-        agreed = {}
-        for name, since in pool.failing.items():
-            samples = self._windows[name].samples if name in self._windows else ()
-            if sum(sample.failed - sample.completed for sample in samples if sample.at >= since) > 0:
-                agreed[name] = since
-        return self.failing | agreed
+                self._failing[name] = window
+        for name in [name for name, window in self._failing.items() if window.is_over(now)]:
+            self._failing.pop(name).since = None
+            if name not in kept:
+                del self._windows[name]

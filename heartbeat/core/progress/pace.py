@@ -22,6 +22,8 @@ class _Sample(NamedTuple):
     beats: int
     compute: float
     wait: float
+    # For each step since the sample before, the seconds of computing and of waiting, if they are known.
+    split: tuple[float, float] | None
 
 
 class Pace:
@@ -29,19 +31,22 @@ class Pace:
         self.compute_seconds = self.wait_seconds = self.idle_share = 0.0
         self.stepped_at: float | None = None
         self._samples: deque[_Sample] = deque()
-        self._splits: deque[tuple[float, float, float]] = deque()
         self._split_at = float("-inf")
         self._noted_at: float | None = None
         self._counts: tuple[int, int] | None = None
         self._detour_beats = -1
-        self._completed: dict[str, int] = {}
 
-    def note(self, seen: Observation, now: float, *, idle: bool) -> None:
+    def note_idleness(self, idle: bool, now: float) -> None:
         if self._noted_at is not None:
             self.idle_share += (idle - self.idle_share) * min((now - self._noted_at) / _IDLE_WINDOW, 1.0)
         self._noted_at = now
-        self._note_detours(seen)
+
+    def note(self, seen: Observation, last: Observation | None) -> None:
         beats = seen.position.beats
+        if last and self._counts:  # Start-up is no detour.
+            for phase, totals in seen.phases.items():
+                if totals.completed != last.phases.get(phase, _NEVER).completed and is_detour(phase, seen):
+                    self._detour_beats = beats
         if seen.progress_at is None or (seen.step is None and not beats):
             return
         step = beats if seen.step is None else seen.step
@@ -49,14 +54,18 @@ class Pace:
         if (step, beats) == self._counts:
             return
         self._counts, self.stepped_at = (step, beats), seen.progress_at
-        sample = _Sample(seen.progress_at, step, beats, seen.compute_seconds, seen.wait_seconds)
-        if samples:
-            self._note_split(samples[-1], sample)
-            if step < samples[-1].step:
-                samples.clear()
-        samples.append(sample)
-        while len(samples) > _FEWEST_SAMPLES and samples[1].at < sample.at - _WINDOW:
+        at, split = seen.progress_at, _split(samples[-1], seen) if samples else None
+        if samples and step < samples[-1].step:
+            samples.clear()
+        samples.append(_Sample(at, step, beats, seen.compute_seconds, seen.wait_seconds, split))
+        while len(samples) > _FEWEST_SAMPLES and samples[1].at < at - _WINDOW:
             samples.popleft()
+        if split and at - self._split_at >= 1.0:
+            if len(splits := [sample.split for sample in samples if sample.split]) >= _FEWEST_SAMPLES:
+                # Medians, so that one checkpoint does not make its rank look slow.
+                self._split_at = at
+                self.compute_seconds = lower_median([compute for compute, _ in splits])
+                self.wait_seconds = max(lower_median([wait for _, wait in splits]), 0.0)
 
     def interrupt(self) -> None:
         """The worker has stopped: its rate is measured afresh when it goes on."""
@@ -77,28 +86,10 @@ class Pace:
         """Whether it may have been through a detour since its last step."""
         return self._detour_beats == seen.position.beats
 
-    def _note_detours(self, seen: Observation) -> None:
-        for phase, totals in seen.phases.items():
-            if totals.completed != self._completed.get(phase, 0):
-                self._completed[phase] = totals.completed
-                if self._counts and is_detour(phase, seen):  # Start-up is no detour.
-                    self._detour_beats = seen.position.beats
 
-    def _note_split(self, before: _Sample, after: _Sample) -> None:
-        steps = after.beats - before.beats
-        if steps <= 0 or after.compute <= before.compute:
-            return
-        splits = self._splits
-        splits.append(
-            (after.at, (after.compute - before.compute) / steps, (after.wait - before.wait) / steps)
-        )
-        while len(splits) > _FEWEST_SAMPLES and splits[0][0] < after.at - _WINDOW:
-            splits.popleft()
-        if len(splits) >= _FEWEST_SAMPLES and after.at - self._split_at >= 1.0:
-            # Medians, so that one checkpoint does not make its rank look slow.
-            self._split_at = after.at
-            self.compute_seconds = lower_median([split[1] for split in splits])
-            self.wait_seconds = max(lower_median([split[2] for split in splits]), 0.0)
+def _split(before: _Sample, seen: Observation) -> tuple[float, float] | None:
+    steps, compute = seen.position.beats - before.beats, seen.compute_seconds - before.compute
+    return (compute / steps, (seen.wait_seconds - before.wait) / steps) if steps > 0 and compute > 0 else None
 
 
 def lower_median(values: list[float]) -> float:

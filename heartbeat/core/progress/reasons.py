@@ -9,22 +9,24 @@ from heartbeat.core.model.observation import Activity, Observation
 from heartbeat.core.model.stance import Sighting, Stance
 from heartbeat.core.model.states import State
 from heartbeat.core.parsing.durations import spell
-from heartbeat.core.progress.silence import Silence, is_starting
-from heartbeat.core.progress.standing import seconds_stood
+from heartbeat.core.progress.silence import Basis, Silence, is_starting
 from heartbeat.core.text import fold, printable
 
 
 def stalled(seen: Observation, silence: Silence, now: float) -> str:
     activity, lasted, deadline = silence.activity, spell(silence.seconds), spell(silence.deadline)
+    if silence.standstill is Standstill.DEADLOCK:
+        return f"{silence.why}; for {lasted}"
+    if silence.basis is Basis.OUTSIDE:
+        return f"{silence.why}, for {lasted} (deadline {deadline})"
     if is_starting(seen):
         reason = f"no progress in the {lasted} since it started (start-up timeout {deadline})"
     elif activity.idle:
         reason = f"idle for {lasted} with a backlog of {seen.backlog} (deadline {deadline})"
     else:
         where = f" in phase {activity.phase}" if activity.phase else ""
-        reason = f"no progress{where} for {lasted} (deadline {deadline})" + (
-            why(silence) and f": {why(silence)}"
-        )
+        why = f": {silence.why}" if silence.why else ""
+        reason = f"no progress{where} for {lasted} (deadline {deadline}){why}"
     if seen.raised:
         return f"{reason}; it raised {seen.raised}"
     if seen.lost_child:
@@ -33,12 +35,6 @@ def stalled(seen: Observation, silence: Silence, now: float) -> str:
     if silence.standstill is Standstill.LIMITED:
         return f"{reason}; its time limit ends it in {spell(max(activity.limit_at - now, 0))}"
     return reason
-
-
-def why(silence: Silence) -> str:
-    """What holds it up, or why that matters."""
-    jammed = silence.standstill is Standstill.BACKLOG
-    return silence.activity.why or ("more work waits, and none of it is completed" if jammed else "")
 
 
 def slow(silence: Silence, line: str) -> str:
@@ -50,17 +46,10 @@ def slow(silence: Silence, line: str) -> str:
     )
 
 
-def stands_still(sighting: Sighting) -> str:
-    lasted = spell(seconds_stood(sighting))
-    if sighting.standstill is Standstill.DEADLOCK:
-        return f"{sighting.what}; for {lasted}"
-    return f"{sighting.what}, for {lasted} (deadline {spell(sighting.deadline)})"
-
-
-def failing(names: Mapping[str, float], errors: Mapping[str, str]) -> str:
+def failing(errors: Mapping[str, str]) -> str:
     """It gives no count, since every change in this reason is pushed to the monitors at once."""
-    where = f" in {fold(names, 3)}" if any(names) else ""
-    error = next((errors[name] for name in sorted(names) if name in errors), "")
+    where = f" in {fold(errors, 3)}" if any(errors) else ""
+    error = next(filter(None, map(errors.get, sorted(errors))), "")
     return f"most of its work{where} fails" + (error and f": {error}")
 
 
@@ -74,8 +63,8 @@ def starting(silence: Silence) -> str:
     return "no progress yet" + (silence.work and f", but working: {silence.work}")
 
 
-def healthy(silence: Silence | None) -> str:
-    if silence and silence.work:
+def healthy(silence: Silence) -> str:
+    if silence.work:
         return f"no progress for {spell(silence.seconds)}, but working: {silence.work}"
     return "making progress"
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from heartbeat.core.model.observation import Activity
 from heartbeat.core.progress.numeric import Plateau
 
 
@@ -15,12 +16,12 @@ class JudgeSettings:
     expect_every: float | None = None  # The command is a recurring job.
     hindsight: bool = False  # Silence from before the agent began counts, since it will not stay to see it.
 
-    def deadline_for(self, *names: str) -> float | None:
-        """That of the first pattern which matches one of these names."""
-        for pattern, seconds in self.deadlines:
-            if any(name and matches(pattern, name) for name in names):
+    def declared_for(self, activity: Activity) -> float | None:
+        """The deadline of the first pattern that matches its phase or its task, or else its own timeout."""
+        for pattern, seconds in () if activity.idle else self.deadlines:
+            if any(name and matches(pattern, name) for name in (activity.phase, activity.unit)):
                 return seconds
-        return None
+        return activity.timeout
 
 
 def matches(pattern: str, name: str) -> bool:

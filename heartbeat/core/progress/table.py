@@ -202,6 +202,7 @@ class WorkerTable:
         else:
             entry.before = None
             entry.before = copy.copy(entry)
+            entry.judge = entry.judge.successor()
             self._retire(entry)
             # A pool replaces its processes as a matter of course.
             crashed = entry.report is not None and entry.report.state is State.CRASHED
