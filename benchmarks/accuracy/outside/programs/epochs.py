@@ -53,6 +53,7 @@ def long_validation():
                 sample = torch.tensor(list(urlopen(f"{UPSTREAM}/page").read()[:8]), dtype=torch.float)
                 with torch.no_grad():
                     model.module(sample)
+                time.sleep(0.12)
         dist.barrier()
         print("epoch", epoch)
 
