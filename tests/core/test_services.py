@@ -59,7 +59,7 @@ def test_with_no_other_work_a_slow_task_is_a_stall_that_wakes_nobody():
 @pytest.mark.parametrize("children", [0, 4])
 def test_a_route_that_hangs_pages_although_the_probe_answers(children):
     service = warm(children)
-    for _ in range(2):
+    for _ in range(3):
         service.run(1, export=(1, hangs), healthz=5)
     assert service.seconds_to_page(180, healthz=5) == pytest.approx(130, abs=2)
     assert "stuck in export for 2 min" in service.group.summary
@@ -241,15 +241,15 @@ def test_the_counts_of_names_beyond_the_limit_are_summed():
 
 
 def test_an_outage_that_reaches_the_workers_one_by_one_is_one_incident_and_one_alert():
-    service = warm(4)
+    service = warm(6)
     service.monitor.policy.configure(rules({"confirmed": True, "webhook": {"url": "http://127.0.0.1/"}}))
-    for child in 1, 2, 3:
+    for child in range(1, 6):
         service.start("export", FOR_EVER, on=child)
         for _ in range(100):
             service.run(1, healthz=5)
             service.monitor.apply_rules(service.now)
     (incident,) = service.monitor.incidents.values()
-    assert sorted(incident.culprits) == ["child-1", "child-2", "child-3"]
+    assert sorted(incident.culprits) == [f"child-{child}" for child in range(1, 6)]
     assert [decision.verb for decision in service.monitor.decisions] == ["fire"]
 
 
@@ -292,6 +292,21 @@ def test_two_different_slow_tasks_are_no_jam_while_the_pool_has_room():
     service.start("healthz", 200)
     assert service.seconds_to_page(199) is None
     assert "more work waits" not in service.group.summary
+
+
+@pytest.mark.parametrize(("children", "traffic"), [(4, {}), (4, {"healthz": 5}), (0, {"healthz": 5})])
+def test_two_slow_runs_of_one_task_are_no_jam_while_there_is_room(children, traffic):
+    service = warm(children)
+    for _ in range(2):
+        service.start("export", 300)
+        service.run(3)
+    assert service.seconds_to_page(320, **traffic) is None
+
+
+def test_two_hung_runs_of_one_task_page_if_they_fill_the_pool():
+    service = warm(2)
+    service.run(2, export=(1, hangs))
+    assert service.seconds_to_page(180, healthz=5) == pytest.approx(130, abs=2)
 
 
 def test_a_hiccup_and_one_failure_long_after_it_are_no_outage():

@@ -4,9 +4,9 @@ A pool's processes run the same tasks, so they learn their deadlines together, a
 A task that is past a deadline which we only guessed is one of these:
 
 - Slow, if other work was completed since it began. Its worker gets a flag, and is not stalled.
-- One of a jam, if several tasks are late and none was completed since the last of them began. That is judged for
-  each name, and for all names together unless a process of the pool is free. One late task will do if other work is
-  known to wait. Users suffer from a jam.
+- One of a jam, if enough tasks are late and none was completed since the last of them began. Users suffer from a jam.
+  Among all names together, one late task is enough if other work is known to wait, and two if no process of the pool
+  is free. A single name can jam while there is room for other work, but that takes three: two may be slow by chance.
 - Otherwise stalled on its own, which may still be slowness. It is given much longer before anyone is woken.
 """
 
@@ -21,6 +21,7 @@ from heartbeat.core.progress.deadline import NOTABLE_GAP, SHORTEST_DEADLINE, Gap
 from heartbeat.core.progress.failures import Failures
 from heartbeat.core.progress.silence import Basis, Silence, rests
 
+_JAM_OF_ONE_NAME = 3
 _NONE = Work()
 
 
@@ -86,12 +87,12 @@ class Workload:
         for task in (task for _, tasks in self._late.values() for task in tasks):
             for name in task.name, None:
                 starts.setdefault(name, []).append(task.began)
-        if not waits and now - self._free_at <= NOTABLE_GAP:
-            del starts[None]
+        of_any_name = 1 if waits else 2 if now - self._free_at > NOTABLE_GAP else math.inf
         return {
             name
             for name, began in starts.items()
-            if (len(began) > 1 or (waits and name is None)) and not self._went_on(name, max(began))
+            if len(began) >= (of_any_name if name is None else _JAM_OF_ONE_NAME)
+            and not self._went_on(name, max(began))
         }
 
     def _went_on(self, name: str | None, since: float) -> bool:
