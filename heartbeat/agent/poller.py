@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from heartbeat.agent.assembly.found import Found, Joiner
+from heartbeat.agent.assembly.merging import Merger
+from heartbeat.agent.assembly.pools import Pools
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.privacy import sealed
-from heartbeat.core.progress.found import Found, Joiner
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.parents import Parents
-from heartbeat.core.progress.pools import Pools
 from heartbeat.system.logs import Repeats
 from heartbeat.system.resources import out_of_descriptors
 
@@ -57,26 +57,24 @@ class Poller:
         if not failed:
             return merged, failed
         # Progress that could not be read must not pass for a stall.
-        unseen = {
-            seen.incarnation
-            for seen in merged
-            if not seen.ending and not failed.isdisjoint(self._parts([seen.incarnation]))
-        }
+        unseen = set(map(self._worker_of, failed)) & {seen.incarnation for seen in merged if not seen.ending}
         return [seen for seen in merged if seen.incarnation not in unseen], unseen
 
     def forget(self, incarnations: Sequence[str]) -> None:
-        for source, incarnation in self._origins(self._parts(incarnations) | self._pools.replaced):
-            with self._guarded(source):
-                source.forget(incarnation)
+        settled, replaced = set(incarnations), self._pools.replaced
+        for source, part in self._parts() if settled or replaced else ():
+            if part in replaced or self._worker_of(part) in settled:
+                with self._guarded(source):
+                    source.forget(part)
 
     def request_stop(self, incarnations: Sequence[str]) -> bool:
         """Returns whether any of these workers will hear it."""
-        heard, incarnations = False, self.joiner.originals(incarnations)
-        evidence = [part for whole in incarnations for part in self._merger.evidence_about(whole)]
-        self._pools.told_to_stop(incarnations)
-        for source, incarnation in self._origins(self._parts([*incarnations, *evidence])):
-            with self._guarded(source):
-                heard |= source.request_stop(incarnation)
+        heard, told = False, set(incarnations)
+        for source, part in self._parts() if told else ():
+            if part not in self._pools.replaced and self._worker_of(part, or_evidence=True) in told:
+                self._pools.told_to_stop(part)
+                with self._guarded(source):
+                    heard |= source.request_stop(part)
         return heard
 
     def tell_all(self, call: Callable[[Source], object]) -> None:
@@ -87,15 +85,14 @@ class Poller:
     def close(self) -> None:
         self.tell_all(lambda source: source.close())
 
-    def _parts(self, incarnations: Sequence[str]) -> set[str]:
-        """The incarnations, as the sources know them, of all that went into these workers."""
-        wholes = self.joiner.originals(incarnations)
-        return self._pools.processes_of(part for whole in wholes for part in self._merger.parts(whole))
+    def _parts(self) -> list[tuple[Source, str]]:
+        """The incarnations as the sources know them."""
+        return [(source, seen.incarnation) for source, last in self._last.items() for seen in last]
 
-    def _origins(self, parts: set[str]) -> list[tuple[Source, str]]:
-        if not parts:
-            return []
-        return [(s, o.incarnation) for s, last in self._last.items() for o in last if o.incarnation in parts]
+    def _worker_of(self, part: str, or_evidence: bool = False) -> str:
+        """The incarnation of the worker into which one of those has gone."""
+        whole = self._merger.went_into(self._pools.went_into(part), or_evidence=or_evidence)
+        return self.joiner.went_into(whole)
 
     @contextlib.contextmanager
     def _guarded(self, source: Source) -> Iterator[None]:

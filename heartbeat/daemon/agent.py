@@ -3,11 +3,11 @@
 import signal
 from pathlib import Path
 
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.sources.base import Setup
 from heartbeat.agent.sources.registry import create_sources
 from heartbeat.agent.supervise.signals import JOB_CONTROL, SignalInbox, name_of, take_default_action
 from heartbeat.core.errors import UsageError
-from heartbeat.core.progress.merging import Merger
 from heartbeat.daemon.daemon import Daemon, configure_log
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
 from heartbeat.system.paths import runtime_dir

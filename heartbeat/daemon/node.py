@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.kubernetes.events import Trouble
 from heartbeat.agent.kubernetes.node import Node
-from heartbeat.core.progress.merging import Merger
 from heartbeat.daemon.daemon import Daemon
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions
 from heartbeat.monitor.monitor import Monitor

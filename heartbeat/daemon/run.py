@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from heartbeat.agent import folders
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.sources.base import Setup
 from heartbeat.agent.sources.command import CommandSource
 from heartbeat.agent.sources.registry import create_sources
@@ -19,7 +20,6 @@ from heartbeat.agent.supervise.supervisor import Supervisor
 from heartbeat.core.errors import HeartbeatError, UsageError
 from heartbeat.core.limits import NAME_LENGTH
 from heartbeat.core.policy.restarts import OnStall, Restarts
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.text import printable
 from heartbeat.daemon.daemon import Daemon, configure_log
 from heartbeat.daemon.sidecar import Sidecar, SidecarOptions

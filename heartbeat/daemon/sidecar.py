@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from heartbeat.agent.agent import Agent, Draining
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.coordination import Coordination
 from heartbeat.agent.outside.view import OutsideView
 from heartbeat.agent.poller import Poller
@@ -16,7 +17,6 @@ from heartbeat.agent.sources.base import Source
 from heartbeat.agent.sources.registry import Chosen
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.progress.judge import JudgeSettings
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.table import WorkerTable
 from heartbeat.daemon.daemon import Daemon, DaemonOptions
 from heartbeat.daemon.hearing import Hearing

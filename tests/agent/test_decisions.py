@@ -6,6 +6,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.sources.base import Source
@@ -16,7 +17,6 @@ from heartbeat.core.model.verdict import Verdict
 from heartbeat.core.policy.lease import LEASES, Leases
 from heartbeat.core.policy.restarts import OnStall, Restart, Restarts
 from heartbeat.core.progress.judge import JudgeSettings
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.table import StopOrder, WorkerTable
 from heartbeat.monitor.history import History
@@ -134,7 +134,7 @@ def test_the_command_its_record_and_its_output_are_one_worker():
     merger = Merger("job")
     (worker,) = merger.merge([COMMAND], [record, output], 3)
     assert (worker.incarnation, worker.name, worker.step, worker.progress_at) == ("run", "own", 7, 2.0)
-    assert (worker.status, merger.parts("run")) == ("warm", ["run", "10-x"])
+    assert (worker.status, merger.went_into("10-x")) == ("warm", "run")
 
     raised = replace(record, pid=0, ending=Ending(3.0, False, "ValueError: shape", raised=True))
     exited = replace(COMMAND, ending=Ending(3.1, False, "exit code 1"))

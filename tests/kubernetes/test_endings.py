@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from heartbeat.agent import process_state
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.kubernetes import sources
 from heartbeat.agent.kubernetes.api import ApiError
 from heartbeat.agent.kubernetes.events import Events, Trouble
@@ -15,7 +16,6 @@ from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.core.model.view import Group
 from heartbeat.core.progress.judge import JudgeSettings
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.table import WorkerTable
 from heartbeat.core.text import private
 from tests.core.world import rank, report

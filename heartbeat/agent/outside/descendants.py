@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from heartbeat.agent import process_state
+from heartbeat.agent.assembly.found import Found, Seat
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.process_groups import has_joined, spawned_ranks
@@ -24,7 +25,6 @@ from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import NAME_LENGTH, WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Ending, Observation, Role
 from heartbeat.core.privacy import Ours, sealed
-from heartbeat.core.progress.found import Found, Seat
 from heartbeat.core.text import printable
 from heartbeat.worker import identity, launchers
 

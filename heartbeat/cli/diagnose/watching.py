@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from heartbeat.agent.agent import Agent, Draining
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.view import OutsideView
 from heartbeat.agent.poller import Poller
@@ -32,7 +33,6 @@ from heartbeat.core.model.states import ENDED, FAILING, State
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.core.progress.judge import JudgeSettings
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.standing import seconds_stood
 from heartbeat.core.progress.table import WorkerTable
 from heartbeat.core.text import count, fold

@@ -1,6 +1,7 @@
 """What the user has told an agent about its workers."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from heartbeat.core.model.observation import Activity
 from heartbeat.core.progress.numeric import Plateau
@@ -26,12 +27,4 @@ class JudgeSettings:
 
 def matches(pattern: str, name: str) -> bool:
     """Only `*` is special, since routes are full of the other characters that patterns tend to use."""
-    first, *rest = pattern.split("*")
-    if not rest or not name.startswith(first):
-        return pattern == name
-    name = name[len(first) :]
-    for part in filter(None, rest[:-1]):
-        _, found, name = name.partition(part)
-        if not found:
-            return False
-    return name.endswith(rest[-1])
+    return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))

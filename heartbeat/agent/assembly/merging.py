@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from heartbeat.agent.assembly.reruns import Reruns
 from heartbeat.core.model.observation import Observation, Role
-from heartbeat.core.progress.reruns import Reruns
 
 # A record that closed this long before its process ends was left behind by an exec.
 _EXEC_AFTER = 2.0
@@ -98,11 +98,11 @@ class Merger:
         self._command: tuple[str, str, Role] | None = None
         self._registers_after: float | None = None  # How long the command last took to make its first call.
 
-    def parts(self, incarnation: str) -> list[str]:
-        return [incarnation, *(part for part, whole in self._wholes.items() if whole == incarnation)]
-
-    def evidence_about(self, incarnation: str) -> list[str]:
-        return self._evidence if incarnation == self._owner else []
+    def went_into(self, incarnation: str, *, or_evidence: bool = False) -> str:
+        """Evidence about the command outlives each start of it, and so is a part of it only if asked for."""
+        if or_evidence and incarnation in self._evidence:
+            return self._owner
+        return self._wholes.get(incarnation, incarnation)
 
     def merge(
         self, processes: Sequence[Observation], others: Sequence[Observation], now: float

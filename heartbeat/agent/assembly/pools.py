@@ -9,7 +9,7 @@ A crash is shown as ever, and the next child of that name is a restart. Pools re
 the successor is listed only after a few seconds: until then nobody might have seen the crash.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -42,13 +42,11 @@ class Pools:
         # The counts of rows that went, should their names come back.
         self._gone: dict[_Key, Observation] = {}
 
-    def processes_of(self, incarnations: Iterable[str]) -> set[str]:
-        """For each of the table's incarnations, the one that its source knows."""
-        present = {row.incarnation: process for process, row in self._rows.items()}
-        return {present.get(incarnation, incarnation) for incarnation in incarnations}
+    def went_into(self, process: str) -> str:
+        return self._rows[process].incarnation if process in self._rows else process
 
-    def told_to_stop(self, incarnations: Iterable[str]) -> None:
-        for process in self.processes_of(incarnations) & self._rows.keys():
+    def told_to_stop(self, process: str) -> None:
+        if process in self._rows:
             self._rows[process].final = True
 
     def fold(

@@ -4,7 +4,7 @@ A rank that is found beneath a launcher may begin to report a moment later. It s
 over the row, and goes by the incarnation under which the row was first listed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -37,12 +37,7 @@ class Joiner:
         self._aliases: dict[str, str] = {}
         self._launchers: dict[str, str] = {}  # By name: the group of the ranks that were found beneath it.
 
-    def originals(self, incarnations: Iterable[str]) -> list[str]:
-        """These incarnations as the sources know them."""
-        records = {row: record for record, row in self._aliases.items()}
-        return [records.get(incarnation, incarnation) for incarnation in incarnations]
-
-    def alias(self, incarnation: str) -> str:
+    def went_into(self, incarnation: str) -> str:
         return self._aliases.get(incarnation, incarnation)
 
     def join(self, known: Sequence[Observation], found: Found) -> Sequence[Observation]:

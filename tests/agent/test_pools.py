@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Activity, Ending, Observation, Outcomes, PhaseTotals, Role
@@ -11,7 +12,6 @@ from heartbeat.core.model.work import Work
 from heartbeat.core.privacy import Ours
 from heartbeat.core.progress.endings import EXEC
 from heartbeat.core.progress.judge import JudgeSettings
-from heartbeat.core.progress.merging import Merger
 from heartbeat.core.progress.table import WorkerTable
 
 
