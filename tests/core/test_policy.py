@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from heartbeat.core.errors import UsageError
 from heartbeat.core.fleet.incidents import TOGETHER
+from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import Flag, State
+from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.policy.engine import Policy, PolicyState, Verb
 from heartbeat.core.policy.rules import ActionSettings, Rule
-from heartbeat.core.policy.trouble import FLEET, Life, Trouble
+from heartbeat.core.policy.trouble import FLEET, Trouble
 from heartbeat.monitor.config.rules import read_rule
 from heartbeat.monitor.config.typed import Reader
 from heartbeat.monitor.discovery.documents import parse_json
@@ -32,8 +34,15 @@ def worker(name, state="stalled", **fields):
     return Worker(name=name, group="g", state=State(state), **{"actionable": True} | fields)
 
 
-def life(state, age=86400.0, state_age=0.0, **fields):
-    return Life(**{"incarnation": "i", "state": State(state), "age": age, "state_age": state_age} | fields)
+def life(state, age=86400.0, state_age=0.0, agent="", incarnation="i", **fields):
+    """As of the time 0 of its trouble."""
+    report = Report(
+        name="", incarnation=incarnation, state=State(state), age=age, state_age=state_age, **fields
+    )
+    verdict = Verdict(report.state)
+    return Member(
+        name="", agent=agent, host="", report=report, seen_at=0.0, verdict=verdict, since=-state_age
+    )
 
 
 def trouble(*workers, name="g", culprits=None, lockstep=True, state=None, missing=(), lives=None):
@@ -215,7 +224,7 @@ def test_two_monitors_derive_one_id_for_a_firing_and_another_for_the_next_failur
     def id_of(onset, skew=0.0, incarnation="i", name="r0"):
         clock = Clock(rules({"name": name, **HOOK}))
         clock.now += skew
-        lives = {"a": life("stalled", onset=onset, incarnation=incarnation)}
+        lives = {"a": life("stalled", age=onset + skew, state_age=skew, incarnation=incarnation)}
         return clock.run(1, trouble(worker("a", since=clock.now), lives=lives))[0].id
 
     assert id_of(42.0) == id_of(42.0 + 1e-9, skew=3333.3)

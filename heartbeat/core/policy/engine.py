@@ -19,7 +19,7 @@ from heartbeat.core.fleet.incidents import FLEET_WAIT, TOGETHER
 from heartbeat.core.model.states import State
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.parsing.durations import spell
-from heartbeat.core.policy.firing_id import firing_id, leading
+from heartbeat.core.policy.firing_id import firing_id
 from heartbeat.core.policy.rules import ActionSettings, Rule, seconds
 from heartbeat.core.policy.safeguards import Plan, plan
 from heartbeat.core.policy.trouble import FLEET, GROUP, Matches, Trouble, age, goes_on, matching
@@ -89,8 +89,9 @@ class Policy:
         self._spent = [min(time, now) for time in memory.spent]
         self._fired = {rule.name: dict(memory.fired.get(rule.name, {})) for rule in settings.rules}
         self._obstacles: dict[str, dict[str, str]] = {}  # As last told, by rule and then by group.
-        self._pauses = Pauses(now, LONGEST_STEP)
-        self._watching_since: dict[tuple[object, ...], float] = {}  # By `Rule.selection`.
+        self._watches: dict[
+            tuple[object, ...], Pauses
+        ] = {}  # When each `Rule.selection` has been looked for.
 
     def memory(self) -> PolicyState:
         return PolicyState(list(self._spent), self._fired)
@@ -106,14 +107,14 @@ class Policy:
                     self.revision += 1
                     decisions += _resolution(rule, group, fired)
         selections = {rule.selection for rule in settings.rules}
-        self._watching_since = {key: at for key, at in self._watching_since.items() if key in selections}
+        self._watches = {key: watch for key, watch in self._watches.items() if key in selections}
         self.settings = settings
         return decisions
 
     def decide(self, rule: Rule, troubles: Mapping[str, Trouble], now: float) -> list[Decision]:
         """Call it for each rule about once a second, with every group that has a failure, a flag or an episode."""
-        self._pauses.tick(now)
-        start = self._watching_since.setdefault(rule.selection, now)
+        watch = self._watches.setdefault(rule.selection, Pauses(now, LONGEST_STEP))
+        watch.tick(now)
         braked = FLEET in troubles
         matches = dict(_matches(rule, troubles))
         decisions = list(self._resolve(rule, troubles, matches))
@@ -127,13 +128,11 @@ class Policy:
                     fired.workers |= joined
                     self.revision += 1
                 found = {worker.name: worker for worker in _new_failures(rule, trouble, fired, found, now)}
-            lasted = {
-                key: self._pauses.watched(max(now - age(rule, trouble, worker), start), now)
-                for key, worker in found.items()
-            }
+            lasted = {key: watch.watched(now - age(rule, trouble, one), now) for key, one in found.items()}
             if due := _due(rule, trouble, found, lasted, braked):
-                workers = [worker for worker in due if worker]
-                decisions += self._act(rule, trouble, workers, lasted, braked, now)
+                decisions += self._act(
+                    rule, trouble, trouble.in_order(filter(None, due)), lasted, braked, now
+                )
         return decisions
 
     def standing(self, rule: Rule) -> Mapping[str, Fired]:
@@ -186,8 +185,8 @@ class Policy:
             return [] if why == told else [replace(decision, workers=tuple(due), why=why)]
         workers = tuple(chosen.workers)
         seen_at = now - max(lasted[worker.name] for worker in workers) if workers else began
-        id = firing_id(rule, trouble, workers, seen_at)
-        first = leading(trouble, workers).name if workers else GROUP
+        id = firing_id(rule, trouble, workers[0] if workers else None, seen_at)
+        first = workers[0].name if workers else GROUP
         hosts, link = fold(worker.host for worker in workers if worker.host), trouble.link(first)
         if fired is None:
             fired = Fired(began, now, group.state, group.summary, {}, id, hosts, link)
@@ -200,7 +199,7 @@ class Policy:
         if rule.intervenes:
             self._spent += [now] * chosen.cost
         self.revision += 1
-        targets = {name: trouble.lives()[name].incarnation for name in chosen.targets}
+        targets = {name: trouble.members()[name].report.incarnation for name in chosen.targets}
         return [replace(decision, verb=Verb.FIRE, id=id, workers=workers, targets=targets, link=link)]
 
     def _permitted(
@@ -295,7 +294,8 @@ def _new_failures(rule: Rule, trouble: Trouble, fired: Fired, found: Matches, no
         return new
     # Ranks fail one after the other from one cause, as do the workers of a group that was shut down. Only one that
     # has begun since then has a failure of its own.
-    return [w for w in new if w.name in fired.workers or trouble.lives()[w.name].age < now - fired.at]
+    fired_at = trouble.now - (now - fired.at)
+    return [w for w in new if w.name in fired.workers or trouble.members()[w.name].began_at() > fired_at]
 
 
 def _resolution(rule: Rule, name: str, fired: Fired) -> list[Decision]:

@@ -7,41 +7,27 @@ it, rounded down so far that two monitors seldom differ.
 
 import hashlib
 import json
-import math
-from collections.abc import Sequence
 
-from heartbeat.core.model.states import OUT_OF_TOUCH
 from heartbeat.core.model.view import Worker
 from heartbeat.core.policy.rules import Rule
 from heartbeat.core.policy.trouble import Trouble
-from heartbeat.core.text import natural
 
 PERIOD = 300
 
 
-def firing_id(rule: Rule, trouble: Trouble, workers: Sequence[Worker], seen_at: float) -> str:
-    """`seen_at` is when the rule first saw the trouble."""
+def firing_id(rule: Rule, trouble: Trouble, first: Worker | None, seen_at: float) -> str:
+    """`first` is the worker that stands for the firing, and `seen_at` is when the rule first saw the trouble."""
     group = trouble.group
-    if not workers:
+    if first is None:
         return digest(rule.name, group.name, (group.since or seen_at) // PERIOD)
-    first = leading(trouble, workers)
-    life = trouble.lives()[first.name]
+    report = trouble.members()[first.name].report
     if first.state not in rule.states:
         when: object = sorted(rule.flags.intersection(first.flags)), seen_at // PERIOD
-    elif life.onset is None:
-        when = first.since // PERIOD
+    elif first.state is report.state and report.age > 0:  # The report on a plain health server has no age.
+        when = round(report.age - report.state_age, 1)
     else:
-        when = round(life.onset, 1)
-    return digest(rule.name, group.name, life.incarnation, first.state in rule.states and first.state, when)
-
-
-def leading(trouble: Trouble, workers: Sequence[Worker]) -> Worker:
-    """The worker that stands for a firing. Ranks fail together, so among them the time decides nothing."""
-    culprits = set(trouble.group.culprits)
-    if trouble.group.lockstep:
-        return min(workers, key=lambda worker: (worker.name not in culprits, natural(worker.name)))
-    # When an outage began depends on when each monitor happened to ping.
-    return min(workers, key=lambda w: (math.inf if w.state in OUT_OF_TOUCH else round(w.since, 3), w.name))
+        when = first.since // PERIOD
+    return digest(rule.name, group.name, report.incarnation, first.state in rule.states and first.state, when)
 
 
 def digest(*parts: object) -> str:

@@ -1,5 +1,6 @@
 """Whom an action that can change the fleet may touch, and what that costs of the budget."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from heartbeat.core.policy.trouble import Trouble
 # A crash that a rule first saw this long after it happened is old: someone may have dealt with it since.
 OLD = 5.0
 _SKEW = 0.1  # Between ages that came from different agents.
+_GONE = ENDED | OUT_OF_TOUCH
 _STOPPED = FAILING | {State.WAITING}
 
 
@@ -22,22 +24,21 @@ class Plan(NamedTuple):
 
 
 def plan(rule: Rule, trouble: Trouble, due: Sequence[Worker], lasted: Mapping[str, float], room: int) -> Plan:
-    """`lasted` is how long the rule has seen each worker match, and `room` is what is left of the budget.
+    """`due` is in order, `lasted` is how long the rule has seen each match, and `room` is what is left of the budget.
 
     A job in lockstep costs 1, since it stops as a whole whichever rank is ended. Independent workers cost 1 each:
     when many fail at once the cause is shared, and ending them all would mend nothing.
     """
-    if rule.ends is None:
-        return _plan_command(trouble, due, lasted, room)
-    sure, obstacle = justifying(rule, trouble, due)
+    workers, obstacle = justifying(rule, trouble, due) if rule.ends else _not_old(trouble, due, lasted)
     if obstacle:
         return Plan(obstacle=obstacle)
     if rule.ends == "group":
-        return _plan_group(rule, trouble, sure, lasted)
-    if trouble.group.lockstep:
-        return Plan(sure, [worker.name for worker in sure])
-    sure = _longest_first(sure)[: max(room, 1)]
-    return Plan(sure, [worker.name for worker in sure], len(sure))
+        return _plan_group(rule, trouble, workers, lasted)
+    cost = 1
+    if not trouble.group.lockstep:
+        alive = [worker for worker in workers if worker.state not in _GONE][: max(room, 1)]
+        workers, cost = [*alive, *(worker for worker in workers if worker.state in _GONE)], max(len(alive), 1)
+    return Plan(workers, [worker.name for worker in workers] if rule.ends else (), cost)
 
 
 def justifying(rule: Rule, trouble: Trouble, due: Sequence[Worker]) -> tuple[list[Worker], str]:
@@ -70,52 +71,50 @@ def _plan_group(rule: Rule, trouble: Trouble, sure: Sequence[Worker], lasted: Ma
     has gone on working shows that it does not need the dead one. A launcher takes all beneath it along, so it is
     spared if another worker of its agent is.
     """
-    lives = trouble.lives()
+    members = trouble.members()
     # When a flag was raised is not reported, so it counts from when the rule first saw it.
-    ago = min(lives[w.name].state_age if w.state in rule.states else lasted[w.name] for w in sure)
+    began = max(
+        members[w.name].since if w.state in rule.states else trouble.now - lasted[w.name] for w in sure
+    )
     old = all(_is_old(worker, trouble, lasted) for worker in sure)
     failed = dict.fromkeys(worker.name for worker in sure)
-    living = {name: life for name, life in lives.items() if life.state not in ENDED}
+    living = {name: member for name, member in members.items() if member.verdict.state not in ENDED}
     spared = {
         name
-        for name, life in living.items()
-        if name not in failed and (life.age < ago - _SKEW or (old and life.state not in _STOPPED))
+        for name, one in living.items()
+        if name not in failed
+        and (one.began_at() > began + _SKEW or (old and one.verdict.state not in _STOPPED))
     }
     agents = {living[name].agent for name in spared}
     ending = [
-        n for n, life in living.items() if n not in spared and not (life.launcher and life.agent in agents)
+        n
+        for n, one in living.items()
+        if n not in spared and not (one.report.launcher and one.agent in agents)
     ]
     if spared and not ending:
         return Plan(
             obstacle="the workers that are left began after the failure, or have long worked on without it"
         )
-    cost = 1 if trouble.group.lockstep else sum(not living[name].launcher for name in ending)
+    cost = 1 if trouble.group.lockstep else sum(not living[name].report.launcher for name in ending)
     # A crashed command may be waiting for its restart, which a shutdown cancels.
-    crashed = [name for name in failed if name not in living and lives[name].agent not in agents]
+    crashed = [name for name in failed if name not in living and members[name].agent not in agents]
     return Plan(sure, [*ending, *crashed], max(cost, 1))
 
 
-def _plan_command(trouble: Trouble, due: Sequence[Worker], lasted: Mapping[str, float], room: int) -> Plan:
-    """A command may end the workers that it is given, or the job, so it gets neither too many nor old ones."""
-    present = [worker for worker in due if not _is_old(worker, trouble, lasted)]
-    if len(present) < len(due):
-        lives = trouble.lives()
-        youngest = min((life.age for life in lives.values() if life.state not in ENDED), default=float("inf"))
-        fresh = {worker.name for worker in present}
-        present = [w for w in due if w.name in fresh or lives[w.name].state_age < youngest]
-        if not present:
-            return Plan(obstacle="the crash is old, and other workers have begun since")
-    if trouble.group.lockstep:
-        return Plan(present)
-    gone = [worker for worker in present if worker.state in ENDED | OUT_OF_TOUCH]
-    alive = _longest_first([w for w in present if w.state not in ENDED | OUT_OF_TOUCH])[: max(room, 1)]
-    return Plan([*alive, *gone], cost=max(len(alive), 1))
+def _not_old(
+    trouble: Trouble, due: Sequence[Worker], lasted: Mapping[str, float]
+) -> tuple[list[Worker], str]:
+    """A command may end the whole job, so it is not run for an old crash after which other workers have begun."""
+    if old := {worker.name for worker in due if _is_old(worker, trouble, lasted)}:
+        members = trouble.members()
+        latest = max(
+            (m.began_at() for m in members.values() if m.verdict.state not in ENDED), default=-math.inf
+        )
+        old = {name for name in old if members[name].since <= latest}
+    present = [worker for worker in due if worker.name not in old]
+    return present, "the crash is old, and other workers have begun since" if old and not present else ""
 
 
 def _is_old(worker: Worker, trouble: Trouble, lasted: Mapping[str, float]) -> bool:
-    return worker.state in ENDED and trouble.lives()[worker.name].state_age - lasted[worker.name] > OLD
-
-
-def _longest_first(workers: Sequence[Worker]) -> list[Worker]:
-    """An order on which two monitors agree, so that both spend their budgets on the same workers."""
-    return sorted(workers, key=lambda worker: (round(worker.since, 3), worker.name))
+    seen_at = trouble.now - lasted[worker.name]
+    return worker.state in ENDED and seen_at - trouble.members()[worker.name].since > OLD

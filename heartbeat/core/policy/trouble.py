@@ -1,17 +1,19 @@
 """What the rules are shown of one group, which part of it matches a rule, and for how long its episodes say it has."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from heartbeat.core.fleet.episode import SETTLED, Episode
 from heartbeat.core.fleet.episodes import Subject
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
+from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Group, Worker
 from heartbeat.core.policy.rules import Rule
+from heartbeat.core.text import natural
 
 GROUP = ""  # In place of a worker's name, where the group as a whole matches.
 FLEET = ""  # In place of a group's name, for many agents lost at once.
-BRAKE_RELEASE = 10.0  # Verdicts need a moment after a fleet event.
 
 Matches = Mapping[str, Worker | None]  # By name, or None under GROUP.
 
@@ -19,25 +21,11 @@ Matches = Mapping[str, Worker | None]  # By name, or None under GROUP.
 _FLAGS_IGNORED = ENDED | OUT_OF_TOUCH | {State.WAITING, State.DRAINING}
 
 
-class Life(NamedTuple):
-    """The present incarnation of a worker."""
-
-    incarnation: str
-    state: State
-    age: float
-    state_age: float
-    agent: str = ""
-    launcher: bool = False
-    # Its age when its state began, on its agent's clock, and so the same for every monitor. None if the state
-    # is the monitor's own finding.
-    onset: float | None = None
-
-
 class Trouble(NamedTuple):
     group: Group
     workers: Sequence[Worker]  # Those that are failing or flagged.
-    lives: Callable[[], Mapping[str, Life]]  # Of all its workers, by name. Seldom needed, so made on demand.
-    now: float  # On the clock of the episodes.
+    members: Callable[[], Mapping[str, Member]]  # All its workers, by name. Seldom needed, so made on demand.
+    now: float  # On the clock of the episodes and the members.
     found: Callable[[str], float]  # When this monitor first showed one of `workers` in its present state.
     episodes: Mapping[Subject, Episode]  # Those that last.
     confirmed: Collection[str] = ()  # The failing workers for which the group is confirmed.
@@ -47,6 +35,19 @@ class Trouble(NamedTuple):
     @property
     def has_hold(self) -> bool:
         return any(Flag.HELD in worker.flags for worker in self.workers)
+
+    def in_order(self, workers: Iterable[Worker]) -> list[Worker]:
+        """The first to fail comes first, in an order on which two monitors agree.
+
+        Ranks fail together, so among them the time decides nothing. When an outage began depends on when each monitor
+        happened to ping.
+        """
+        if self.group.lockstep:
+            culprits = set(self.group.culprits)
+            return sorted(workers, key=lambda worker: (worker.name not in culprits, natural(worker.name)))
+        return sorted(
+            workers, key=lambda w: (math.inf if w.state in OUT_OF_TOUCH else round(w.since, 3), w.name)
+        )
 
     def episode(self, worker: str) -> Episode | None:
         """That of a worker's failure. A rank has none of its own, and shares its job's."""
@@ -108,10 +109,11 @@ def goes_on(rule: Rule, trouble: Trouble, name: str) -> bool:
     short = rule.confirmed and trouble.shortage is not None
     if (episode := trouble.episode(name)) is None or not rule.states:
         return short and name == GROUP
-    if trouble.group.name == FLEET or not (lives := trouble.lives()):
+    if trouble.group.name == FLEET or not trouble.members():
         return True
-    life = lives.get(name)
-    unsure = name != GROUP and (life is None or life.state in OUT_OF_TOUCH or life.state_age < SETTLED)
+    member = trouble.members().get(name)
+    settled = member and member.verdict.state not in OUT_OF_TOUCH and trouble.now - member.since >= SETTLED
+    unsure = name != GROUP and not settled
     confirmed = not rule.confirmed or short or episode.confirmed_by is not None
     return confirmed and (unsure or episode.state in rule.states)
 

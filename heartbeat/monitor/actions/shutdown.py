@@ -90,5 +90,7 @@ async def _still_due(monitor: Monitor, decision: Decision) -> tuple[list[str], l
     due = [w for w in matching(rule, trouble).values() if w and (w.name, w.restarts) in decided]
     if not (sure := {worker.name for worker in justifying(rule, trouble, due)[0]}):
         return [], []
-    same = [name for name, life in trouble.lives().items() if decision.targets.get(name) == life.incarnation]
+    same = [
+        n for n, member in trouble.members().items() if decision.targets.get(n) == member.report.incarnation
+    ]
     return [n for n in same if n in sure], [n for n in same if n not in sure and rule.ends == "group"]

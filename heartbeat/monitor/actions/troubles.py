@@ -6,11 +6,14 @@ from functools import cache, partial
 
 from heartbeat.core.fleet.episodes import Episodes, Subject
 from heartbeat.core.model.states import State
+from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Group, Worker
-from heartbeat.core.policy.trouble import BRAKE_RELEASE, FLEET, Life, Trouble
+from heartbeat.core.policy.trouble import FLEET, Trouble
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
+
+BRAKE_RELEASE = 10.0  # Verdicts need a moment after a fleet event.
 
 
 async def troubles(monitor: Monitor, snapshot: Snapshot) -> dict[str, Trouble]:
@@ -49,7 +52,7 @@ def by_group(
         name: Trouble(
             group,
             workers.get(name, ()),
-            lives=cache(partial(_lives, snapshot, name, now)),
+            members=cache(partial(_members, snapshot, name)),
             now=now,
             found=partial(snapshot.found, name),
             episodes=lasting.get(name, {}),
@@ -59,19 +62,5 @@ def by_group(
     }
 
 
-def _lives(snapshot: Snapshot, group: str, now: float) -> dict[str, Life]:
-    lives = {}
-    for member in snapshot.members(group):
-        report, state = member.report, member.verdict.state
-        # The report on a plain health server is made by the monitor, and has no age.
-        reported = state is report.state and report.age > 0
-        lives[member.name] = Life(
-            incarnation=report.incarnation,
-            state=state,
-            age=now - member.seen_at + report.age,
-            state_age=now - member.since,
-            agent=member.agent,
-            launcher=report.launcher,
-            onset=report.age - report.state_age if reported else None,
-        )
-    return lives
+def _members(snapshot: Snapshot, group: str) -> dict[str, Member]:
+    return {member.name: member for member in snapshot.members(group)}
