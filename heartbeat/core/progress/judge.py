@@ -5,7 +5,7 @@ state that it has if nothing is wrong. Then the kinds of trouble are tried in or
 that state.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,16 +17,17 @@ from heartbeat.core.model.observation import Ending, Observation, Profile, Role
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.stance import MOVING, Sighting, Stance
 from heartbeat.core.model.states import ENDED, STUCK, UP, Flag, State
-from heartbeat.core.model.work import bounded
+from heartbeat.core.model.work import Work, bounded
 from heartbeat.core.progress import reasons
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE, Gaps
 from heartbeat.core.progress.endings import is_normal
 from heartbeat.core.progress.failures import Failures
+from heartbeat.core.progress.look import Look, busy, rests
 from heartbeat.core.progress.numeric import NumericHealth, Plateau
 from heartbeat.core.progress.pace import Pace
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.core.progress.settings import JudgeSettings
-from heartbeat.core.progress.silence import Basis, Silence, busy, rests
+from heartbeat.core.progress.silence import Basis, Silence
 from heartbeat.core.progress.stance import oldest_wait, stance_of, stance_of_waiting
 from heartbeat.core.progress.standing import counts_know_better, standing
 from heartbeat.core.progress.timing import Timer
@@ -51,7 +52,6 @@ class Judge:
     """Judges one incarnation of a worker, until it has ended. `learned` is what `learned()` gave before a restart."""
 
     def __init__(self, settings: JudgeSettings, learned: object = None) -> None:
-        self.doubts: list[int] = []  # The threads in which the agent should look for signs of work.
         self.is_timed_by_counts = False
         self._settings = settings
         self._timer = Timer(settings, Workload(Gaps(learned)))
@@ -79,6 +79,11 @@ class Judge:
     def stuck_thread(self) -> int:
         return self._counted.activity.thread if self._counted else 0
 
+    @property
+    def doubts(self) -> list[int]:
+        """The threads in which the agent should look for signs of work."""
+        return self._timer.doubts
+
     def learned(self) -> dict[str, object]:
         """What is worth keeping across a restart of the agent."""
         return self._timer.workload.gaps.learned() | self._failures.learned()
@@ -105,91 +110,68 @@ class Judge:
             seen = replace(seen, expects_progress=False)
         if seen.role is Role.CHILD and seen.parent and pools is not None:
             self._timer.workload = pools.setdefault(seen.parent, self._timer.workload)
-        last, self._seen = self._seen, seen
-        if seen.stopped or seen.blind or (last and (last.stopped or last.blind)):
-            self._timer.counts_from = self._timer.learns_from = now  # It could not run, or not be seen.
-        elif held or seen.ending:
-            self._timer.learns_from = now
-        ended = self._timer.workload.note(seen, last, now)
+        if seen.stopping and not seen.ending:
+            draining = draining or "says that it is shutting down"
+        look, self._seen = Look(seen, self._seen, sighting, now, pauses, draining, held), seen
+        ended = self._timer.workload.note(seen, look.last, now)
         self._failures.note(ended, seen.outcomes, self._timer.workload.failures, now)
-        failed = [name for name, work in ended.items() if work.failed >= work.completed]
-        self._pace.note(seen, last)
-
-        if seen.ending:
-            ruling, self._since = (
-                _ended(seen, seen.ending, draining, self._ended_for),
-                min(seen.ending.at, now),
-            )
-            if not (self._counted and self._counted.overdue):  # Its last stance tells whether it hung first.
-                self._counted = self._gravest(seen, sighting, failed, self._since, pauses)
-            _, stance = self._untroubled(seen, sighting, now)
-            self._stance = replace(stance, doing=Doing.ENDED, examined=False, pending=False)
-        else:
-            draining = draining or ("says that it is shutting down" if seen.stopping else "")
-            counted = self._gravest(seen, sighting, failed, now, pauses)
-            self._take(counted, seen, sighting, bool(draining), now)
-            ruling, self._stance = self._untroubled(seen, sighting, now)
-            ruling = self._trouble(seen, draining, now, pauses) or ruling
-            if self._ruling is None or ruling.state is not self._ruling.state:
-                self._since = now
-        self._ruling = ruling
+        self._pace.note(seen, look.last)
+        self._ruling = ruling = (
+            self._dead(look, seen.ending, ended) if seen.ending else self._living(look, ended)
+        )
         self._pace.note_idleness(ruling.state is State.IDLE or between_tasks(seen, now), now)
         if ruling.state in _AT_REST:
             self._pace.interrupt()
-        return self._report(seen, sighting, ruling, now, pauses, held)
+        return self._report(look, ruling)
 
-    def _gravest(
-        self, seen: Observation, sighting: Sighting, failed: Collection[str], now: float, pauses: Pauses
-    ) -> Silence | None:
-        """The silence that is nearest to its deadline, or furthest past it. None if no progress is due."""
-        if not seen.expects_progress or seen.blind:
-            self.doubts = []
-            return None
-        silences = self._timer.measure(seen, sighting.work, failed, now, pauses)
-        self.doubts = [one.activity.thread or seen.pid for one in silences if one.doubted]
-        waits = seen.backlog > 0 or (sighting.standstill is Standstill.BACKLOG and sighting.since is not None)
-        weighed = self._timer.workload.weigh(silences, seen, waits, self._settings.startup_timeout, now)
-        return max(weighed, key=Silence.gravity, default=None)
+    def _dead(self, look: Look, ending: Ending, ended: Mapping[str, Work]) -> _Ruling:
+        self._since = min(ending.at, look.now)
+        if not (self._counted and self._counted.overdue):  # Its last stance tells whether it hung first.
+            self._counted = self._timer.gravest(look._replace(now=self._since), ended)
+        _, stance = self._untroubled(look)
+        self._stance = replace(stance, doing=Doing.ENDED, examined=False, pending=False)
+        if self._ended_for:
+            return _Ruling(State.CRASHED, self._ended_for)
+        if look.draining:
+            return _Ruling(State.FINISHED, "ended as told" + (ending.detail and f" ({ending.detail})"))
+        if is_normal(look.seen, ending):
+            return _Ruling(State.FINISHED, ending.detail or "ended cleanly")
+        return _Ruling(State.CRASHED, ending.detail or "died", actionable=True)
 
-    def _take(
-        self, counted: Silence | None, seen: Observation, sighting: Sighting, draining: bool, now: float
-    ) -> None:
-        """Keep that silence of a living worker, and see whether one that is seen from outside takes its place."""
-        settings, before = self._settings, self._counted
-        if draining and counted and counted.deadline < settings.startup_timeout:
-            # A last checkpoint takes longer than its usual work, and the grace period limits it anyway.
-            counted = Silence(
-                counted.activity, counted.began, counted.seconds, settings.startup_timeout, Basis.STARTUP
-            )
-        moved = before and (counted is None or counted.began > before.began)
-        if before and moved and now - before.began >= min(before.deadline, SHORTEST_DEADLINE):
-            self._resumed_at = now
-        self._counted = counted
-        self._outside = None if draining else standing(seen, counted, sighting, settings.expect_every, now)
-        self.is_timed_by_counts = counted is not None and counts_know_better(seen, counted)
+    def _living(self, look: Look, ended: Mapping[str, Work]) -> _Ruling:
+        before, counted = self._counted, self._timer.gravest(look, ended)
+        if before and (counted is None or counted.began > before.began):
+            long = look.now - before.began >= min(before.deadline, SHORTEST_DEADLINE)
+            self._resumed_at = look.now if long else self._resumed_at
+        self._counted, self._outside = counted, standing(look, counted, self._settings.expect_every)
+        self.is_timed_by_counts = counted is not None and counts_know_better(look.seen, counted)
+        ruling, self._stance = self._untroubled(look)
+        ruling = self._trouble(look) or ruling
+        if self._ruling is None or ruling.state is not self._ruling.state:
+            self._since = look.now
+        return ruling
 
-    def _untroubled(self, seen: Observation, sighting: Sighting, now: float) -> tuple[_Ruling, Stance]:
+    def _untroubled(self, look: Look) -> tuple[_Ruling, Stance]:
         """Its state if nothing is wrong, and its stance in any case."""
-        counted, timed = self._counted, self._outside or self._counted
+        seen, sighting, counted = look.seen, look.sighting, self._counted
         if counted:
             ruling, stance = _owing_progress(seen, counted), None
         elif seen.blind:
             ruling = _Ruling(State.HEALTHY, f"alive, but its progress cannot be seen: {seen.blind}")
-            stance = Stance(
-                doing=Doing.UNKNOWN, since=self._stance.since
-            )  # As far as we know, it has not moved.
+            # As far as we know, it has not moved.
+            stance = Stance(doing=Doing.UNKNOWN, since=self._stance.since)
         else:
-            ruling, stance = _owing_nothing(seen, sighting, now)
+            ruling, stance = _owing_nothing(seen, sighting, look.now)
         # A worker that was found from outside has no counts but the start-up timeout, so what is seen of it says more.
-        if timed and not (seen.found and timed is counted and not timed.overdue):
-            stance = stance_of(seen, timed, sighting, self._pace.detoured(seen), now)
+        if timed := self._outside or (counted if counted and (counted.overdue or not seen.found) else None):
+            stance = stance_of(seen, timed, sighting, self._pace.detoured(seen), look.now)
         return ruling, stance or Stance(doing=sighting.doing, sentence=sighting.what)
 
-    def _trouble(self, seen: Observation, draining: str, now: float, pauses: Pauses) -> _Ruling | None:
+    def _trouble(self, look: Look) -> _Ruling | None:
+        seen, now, draining = look.seen, look.now, look.draining
         timed, startup_timeout = self._outside or self._counted, self._settings.startup_timeout
         if seen.stopped:
-            was_frozen = self._ruling and self._ruling.state is State.FROZEN
-            lasted = pauses.watched(self._since, now) if was_frozen else 0.0
+            lasted = look.pauses.watched(self._since, now) if look.last and look.last.stopped else 0.0
             allowed = self._settings.stall_timeout or startup_timeout
             allowed = self._counted.sure_after(startup_timeout) if self._counted else allowed
             return _Ruling(State.FROZEN, "stopped by the operating system", lasted > allowed)
@@ -201,9 +183,8 @@ class Judge:
         if timed and timed.overdue and not (failing and timed.standstill in _MAY_BE_SLOW):
             if timed.standstill is Standstill.BACKLOG and not failing:
                 onset = (self._ruling and self._ruling.onset) or now
-            return _Ruling(
-                State.STALLED, reasons.stalled(seen, timed, now), timed.is_sure(startup_timeout), onset
-            )
+            reason = reasons.stalled(seen, timed, now)
+            return _Ruling(State.STALLED, reason, timed.is_sure(startup_timeout), onset)
         if draining:
             return _Ruling(State.DRAINING, draining)
         if seen.fault:
@@ -212,9 +193,8 @@ class Judge:
             return _Ruling(State.UNHEALTHY, reasons.failing(self._failures.errors()), onset=onset)
         return None
 
-    def _report(
-        self, seen: Observation, sighting: Sighting, ruling: _Ruling, now: float, pauses: Pauses, held: bool
-    ) -> Report:
+    def _report(self, look: Look, ruling: _Ruling) -> Report:
+        seen, sighting, now, held = look.seen, look.sighting, look.now, look.held
         pace, stance, state = self._pace, self._stance, ruling.state
         ending, checkpoint = seen.ending, seen.checkpoint
         counted, outside = (None, None) if ending else (self._counted, self._outside)
@@ -222,13 +202,14 @@ class Judge:
         stands = outside and outside.overdue  # Then what the worker says that it does is not so.
         shown = counted.activity if counted else oldest_wait(seen) or next(iter(seen.activities), None)
         line = reasons.location(shown, sighting, stance)
-        flags = self._numeric.flags(seen, now, pauses)
+        flags = self._numeric.flags(seen, now, look.pauses)
         if counted and counted.slow:
             flags[Flag.OVERDUE] = reasons.slow(counted, line)
         reason, status = ruling.reason, "" if stands else seen.status
         if not ending and (flags or status):
             reason = "; ".join(filter(None, (reason, status, *flags.values())))
         stuck = state in STUCK or stance.examined or (bool(stance.awaited) and not ending)
+        accused = state is State.STALLED or (stance.examined and state in UP)  # A rank may be named for that.
         moved_at = seen.progress_at
         if moved_at is not None and seen.exchanged_at is not None:
             moved_at = max(moved_at, seen.exchanged_at)
@@ -257,8 +238,7 @@ class Judge:
             declared=timed is not None and timed.basis is Basis.DECLARED,
             actionable=ruling.actionable and not held and not seen.found,
             onset=None if ruling.onset is None else max(ruling.onset - seen.started_at, 0.0),
-            inferred=seen.found
-            or (bool(outside) and (state is State.STALLED or (stance.examined and state in UP))),
+            inferred=seen.found or (accused and outside is not None),
             causes=(
                 *(reasons.own_causes(seen) if stuck else ()),
                 *reasons.kernels_causes(sighting, state),
@@ -311,15 +291,3 @@ def _coverage(seen: Observation, sighting: Sighting) -> Coverage:
     if seen.expects_progress and not seen.found:
         return seen.coverage
     return Coverage.OUTSIDE if sighting.seen_at and not sighting.blind else Coverage.LIFE
-
-
-def _ended(seen: Observation, ending: Ending, draining: str, ended_for: str) -> _Ruling:
-    if ended_for:
-        return _Ruling(State.CRASHED, ended_for)
-    if draining:
-        return _Ruling(
-            State.FINISHED, f"ended as told ({ending.detail})" if ending.detail else "ended as told"
-        )
-    if is_normal(seen, ending):
-        return _Ruling(State.FINISHED, ending.detail or "ended cleanly")
-    return _Ruling(State.CRASHED, ending.detail or "died", actionable=True)

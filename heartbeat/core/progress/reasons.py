@@ -9,7 +9,8 @@ from heartbeat.core.model.observation import Activity, Observation
 from heartbeat.core.model.stance import Sighting, Stance
 from heartbeat.core.model.states import State
 from heartbeat.core.parsing.durations import spell
-from heartbeat.core.progress.silence import Basis, Silence, is_starting
+from heartbeat.core.progress.look import is_starting
+from heartbeat.core.progress.silence import Basis, Silence
 from heartbeat.core.text import fold, printable
 
 

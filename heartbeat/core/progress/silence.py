@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from heartbeat.core.model.doing import Doing, Standstill
-from heartbeat.core.model.observation import Activity, Observation, Role
+from heartbeat.core.model.observation import Activity
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
 
 # What a verdict needs, such as stacks and signs of work, is read this long before a deadline.
@@ -65,16 +65,3 @@ class Silence(NamedTuple):
         """The gravest is shown. It goes by when each began, so that an agent that has restarted picks the same one."""
         doubtful = {Standstill.LIMITED: 2, Standstill.TASK: 1}.get(self.standstill, 0)
         return self.overdue, self.slow, -doubtful, -self.began - self.deadline
-
-
-def rests(seen: Observation) -> bool:
-    """Whether the worker waits for work whenever it has no phase open."""
-    return seen.rests or seen.role is Role.CHILD
-
-
-def is_starting(seen: Observation) -> bool:
-    return seen.progress_at is None and not seen.activities and not rests(seen)
-
-
-def busy(seen: Observation) -> list[Activity]:
-    return [activity for activity in seen.activities if not activity.idle]

@@ -10,7 +10,8 @@ from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.observation import Activity, Observation, Role
 from heartbeat.core.model.stance import Sighting
 from heartbeat.core.parsing.durations import spell
-from heartbeat.core.progress.silence import Basis, Silence, busy, is_starting
+from heartbeat.core.progress.look import Look, busy, is_starting
+from heartbeat.core.progress.silence import Basis, Silence
 
 _PERIODS = 3  # A run that is a little long only makes the next one be skipped.
 
@@ -30,28 +31,30 @@ def counts_know_better(seen: Observation, counted: Silence | None) -> bool:
     return not is_starting(seen) and (seen.lockstep or counted.activity.patient or counted.activity.long)
 
 
-def standing(
-    seen: Observation, counted: Silence | None, sighting: Sighting, period: float | None, now: float
-) -> Silence | None:
+def standing(look: Look, counted: Silence | None, period: float | None) -> Silence | None:
     """The silence by which the worker is judged in place of the `counted` one, if any.
 
     `period` is the time between the runs of a recurring job.
     """
-    if counted and counted.overdue:
+    if look.draining or (counted and counted.overdue):
         return None
-    found, since, ran = None, sighting.since, now - seen.started_at
-    proven, visible = sighting.standstill is Standstill.DEADLOCK, not (seen.stopped or seen.blind)
-    if since is not None and visible and (proven or not counts_know_better(seen, counted)):
-        activity, stood = Activity("", since, why=sighting.what), seconds_stood(sighting)
-        found = Silence(
-            activity, since, stood, sighting.deadline, Basis.OUTSIDE, sighting.standstill, sighting.doing
-        )
-    is_command = seen.role in (Role.COMMAND, Role.LAUNCHER)
+    seen, found = look.seen, _from_outside(look.seen, counted, look.sighting)
+    ran, is_command = look.now - seen.started_at, seen.role in (Role.COMMAND, Role.LAUNCHER)
     if period and is_command and ran > _PERIODS * period and not (found and found.overdue):
         why = f"it is expected every {spell(period)}, and this run has not ended"
         activity = Activity("", seen.started_at, why=why)
         return Silence(activity, seen.started_at, ran, _PERIODS * period, Basis.OUTSIDE, doing=Doing.STILL)
     return found
+
+
+def _from_outside(seen: Observation, counted: Silence | None, sighting: Sighting) -> Silence | None:
+    since, kind = sighting.since, sighting.standstill
+    if since is None or seen.stopped or seen.blind:
+        return None
+    if kind is not Standstill.DEADLOCK and counts_know_better(seen, counted):
+        return None
+    activity, stood = Activity("", since, why=sighting.what), seconds_stood(sighting)
+    return Silence(activity, since, stood, sighting.deadline, Basis.OUTSIDE, kind, sighting.doing)
 
 
 def seconds_stood(sighting: Sighting) -> float:

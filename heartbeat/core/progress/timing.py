@@ -3,16 +3,17 @@
 A silence that has ended is a gap. docs/reference/states.md has the order in which deadlines apply.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from heartbeat.core.limits import WORK_NAMES
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.observation import Activity, Observation
 from heartbeat.core.model.waits import PEERS
+from heartbeat.core.model.work import Work
 from heartbeat.core.progress.deadline import NOTABLE_GAP, RARE, SHORTEST_DEADLINE, WIDE
-from heartbeat.core.progress.pauses import Pauses
+from heartbeat.core.progress.look import Look, busy, is_starting, rests
 from heartbeat.core.progress.settings import JudgeSettings
-from heartbeat.core.progress.silence import LEAD, Basis, Silence, busy, is_starting, rests
+from heartbeat.core.progress.silence import LEAD, Basis, Silence
 from heartbeat.core.progress.workload import Workload
 
 _ENOUGH_HISTORY = 3
@@ -27,9 +28,10 @@ _Key = tuple[int, str, float]  # A thread, its phase and its last progress.
 class Timer:
     def __init__(self, settings: JudgeSettings, workload: Workload) -> None:
         self.workload = workload  # It has what is learned, and is shared if the worker is one of a pool.
-        self.counts_from = float("-inf")  # No silence before then is held against the worker.
-        self.learns_from = float("-inf")  # Gaps that began before then are not the worker's usual ones.
+        self.doubts: list[int] = []  # The threads that are `doubted`.
         self._settings = settings
+        self._counts_from = float("-inf")  # No silence before then is held against the worker.
+        self._learns_from = float("-inf")  # Gaps that began before then are not the worker's usual ones.
         self._latest: dict[_Key, Silence] = {}
         # Operations with peers can break a gap into pieces, and the longest piece is the one to learn. With it is
         # whether it was spent in such an operation.
@@ -39,38 +41,53 @@ class Timer:
         # The phase, and its history, when signs of work last covered a gap.
         self._worked_at: tuple[str, int] | None = None
 
-    def measure(
-        self, seen: Observation, work: Mapping[int, str], failed: Collection[str], now: float, pauses: Pauses
-    ) -> list[Silence]:
-        """One for each activity in which progress is due.
+    def gravest(self, look: Look, ended: Mapping[str, Work]) -> Silence | None:
+        """The silence that is nearest to its deadline, or furthest past it. None if no progress is due.
 
-        `work` has the signs of work that its threads show. The work named in `failed` has just ended in an error, so
-        its length is not a usual one.
+        `ended` is the work that has ended since the last look.
         """
+        seen, last, startup_timeout = look.seen, look.last, self._settings.startup_timeout
+        if seen.stopped or seen.blind or (last and (last.stopped or last.blind)):
+            self._counts_from = self._learns_from = look.now  # It could not run, or could not be seen.
+        elif look.held or seen.ending:
+            self._learns_from = look.now
+        self.doubts = []
+        if not seen.expects_progress or seen.blind:
+            return None
+        silences = self.workload.weigh(self._measure(look, ended), look, startup_timeout)
+        gravest = max(silences, key=Silence.gravity, default=None)
+        if gravest and look.draining and not seen.ending and gravest.deadline < startup_timeout:
+            # A last checkpoint takes longer than its usual work, and the grace period limits it anyway.
+            return Silence(gravest.activity, gravest.began, gravest.seconds, startup_timeout, Basis.STARTUP)
+        return gravest
+
+    def _measure(self, look: Look, ended: Mapping[str, Work]) -> list[Silence]:
+        """One for each activity in which progress is due."""
+        seen, now = look.seen, look.now
         if self._joined_late is None:
-            self._joined_late = pauses.watched(seen.started_at, now) < now - seen.started_at - NOTABLE_GAP
+            self._joined_late = (
+                look.pauses.watched(seen.started_at, now) < now - seen.started_at - NOTABLE_GAP
+            )
         owing = [((one.thread, one.phase, one.progress_at), one) for one in _owing(seen, self._settings)]
-        if ended := [self._longest.pop(key) for key in self._longest.keys() - dict(owing).keys()]:
-            self._learn(ended, seen, failed, now, pauses)
+        if gaps := [self._longest.pop(key) for key in self._longest.keys() - dict(owing).keys()]:
+            self._learn(gaps, look, ended)
         before, self._latest = self._latest, {}
-        silences, doubted, with_peers = [], 0, _has_open_operation(seen)
+        silences, with_peers = [], _has_open_operation(seen)
         for key, activity in owing:
-            silence = self._time(activity, seen, now, pauses)
-            if silence.seconds >= LEAD and doubted < _MOST_DOUBTED and self._may_be_working(silence, seen):
-                doubted += 1
-                silence = self._allow_for_work(
-                    silence, before.get(key), work.get(activity.thread or seen.pid, "")
-                )
+            silence, thread = self._time(activity, look), activity.thread or seen.pid
+            if silence.seconds >= LEAD and not with_peers and self._may_be_working(silence, seen):
+                self.doubts.append(thread)
+                silence = self._allow_for_work(silence, before.get(key), look.sighting.work.get(thread, ""))
             self._latest[key] = silence
             if key not in self._longest or silence.seconds >= self._longest[key][0].seconds:
                 self._longest[key] = silence, with_peers
             silences.append(silence)
         return silences
 
-    def _time(self, activity: Activity, seen: Observation, now: float, pauses: Pauses) -> Silence:
-        began = _last_moved(activity, seen)
-        counted_from = max(began, self.counts_from)
-        seconds = now - counted_from if self._settings.hindsight else pauses.watched(counted_from, now)
+    def _time(self, activity: Activity, look: Look) -> Silence:
+        seen, now, began = look.seen, look.now, _last_moved(activity, look.seen)
+        counted_from = max(began, self._counts_from)
+        seconds = now - counted_from if self._settings.hindsight else look.pauses.watched(counted_from, now)
         if is_starting(seen):
             deadline = max(self._settings.startup_timeout, seen.least_deadline)
             return Silence(activity, began, seconds, deadline, Basis.STARTUP)
@@ -103,26 +120,21 @@ class Timer:
         # A few different phases in a row are a start-up, not yet a loop.
         return _rounds(seen) - 1 if seen.phases else max(_rounds(seen) - 1, watched)
 
-    def _learn(
-        self,
-        ended: list[tuple[Silence, bool]],
-        seen: Observation,
-        failed: Collection[str],
-        now: float,
-        pauses: Pauses,
-    ) -> None:
-        late = [gap.began for gap, _ in ended if gap.overdue]
+    def _learn(self, gaps: list[tuple[Silence, bool]], look: Look, ended: Mapping[str, Work]) -> None:
+        seen, now = look.seen, look.now
+        late = [gap.began for gap, _ in gaps if gap.overdue]
         if late and max(late) - min(late) > NOTABLE_GAP:
             # They began apart and ended together, so an outage held them. Learning it would blind us to the next.
-            self.learns_from = now
-        for gap, with_peers in ended:
-            activity, phase = gap.activity, gap.activity.phase
-            if gap.name in failed or activity.patient or self._was_rare_work(gap, seen):
+            self._learns_from = now
+        for gap, with_peers in gaps:
+            activity, phase, work = gap.activity, gap.activity.phase, ended.get(gap.name)
+            failed = work and work.failed >= work.completed  # Then its length is not a usual one.
+            if failed or activity.patient or self._was_rare_work(gap, seen):
                 continue
             if phase in self._watched or len(self._watched) <= 2 * WORK_NAMES:
                 self._watched[phase] = self._watched.get(phase, 0) + 1
-            if seen.progress_at is not None and self.learns_from < activity.progress_at < now - NOTABLE_GAP:
-                until_now = pauses.watched(_last_moved(activity, seen), now)
+            if seen.progress_at is not None and self._learns_from < activity.progress_at < now - NOTABLE_GAP:
+                until_now = look.pauses.watched(_last_moved(activity, seen), now)
                 seconds = max(gap.seconds, until_now - max(now - seen.progress_at, 0.0))
                 if with_peers:
                     self.workload.gaps.add(_FOR_PEERS, seconds, now, _rounds(seen))
@@ -141,7 +153,7 @@ class Timer:
             # The start-up timeout can end a worker, so a lull just before it runs out must not decide. A rank can
             # be held to a shorter deadline by the peers that wait for it.
             near = 2 * silence.seconds >= silence.deadline or (seen.lockstep and not is_starting(seen))
-        if not near or _has_open_operation(seen):
+        if not near or len(self.doubts) >= _MOST_DOUBTED:
             return False
         # An event loop goes on with other tasks while one of them hangs.
         on_main = activity.thread in (0, seen.pid)

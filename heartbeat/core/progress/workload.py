@@ -19,7 +19,8 @@ from heartbeat.core.model.observation import Observation, Role
 from heartbeat.core.model.work import Work
 from heartbeat.core.progress.deadline import NOTABLE_GAP, SHORTEST_DEADLINE, Gaps
 from heartbeat.core.progress.failures import Failures
-from heartbeat.core.progress.silence import Basis, Silence, rests
+from heartbeat.core.progress.look import Look, rests
+from heartbeat.core.progress.silence import Basis, Silence
 
 _JAM_OF_ONE_NAME = 3
 _NONE = Work()
@@ -51,10 +52,9 @@ class Workload:
             self._completed_at |= dict.fromkeys((*completed, None), now)
         return ended
 
-    def weigh(
-        self, silences: Sequence[Silence], seen: Observation, waits: bool, startup_timeout: float, now: float
-    ) -> Sequence[Silence]:
-        """Say what each of one worker's late tasks is. `waits`: other work is known to wait."""
+    def weigh(self, silences: Sequence[Silence], look: Look, startup_timeout: float) -> Sequence[Silence]:
+        """Say what each of one worker's late tasks is."""
+        seen, sighting, now = look.seen, look.sighting, look.now
         if not seen.activities:
             self._free_at = now
         self._late.pop(seen.incarnation, None)
@@ -63,6 +63,7 @@ class Workload:
             return silences
         self._late = {other: told for other, told in self._late.items() if now - told[0] <= NOTABLE_GAP}
         self._late[seen.incarnation] = now, late
+        waits = seen.backlog > 0 or (sighting.standstill is Standstill.BACKLOG and sighting.since is not None)
         jams = self._jams(waits, now)
         weighed = {}
         for one in late:
@@ -82,7 +83,7 @@ class Workload:
         return bool(silence.activity.unit) or (own and self._went_on(silence.name, silence.began))
 
     def _jams(self, waits: bool, now: float) -> set[str | None]:
-        """The names whose late tasks are a jam. None stands for all."""
+        """The names whose late tasks are a jam. None stands for all. `waits`: other work is known to wait."""
         starts: dict[str | None, list[float]] = {}
         for task in (task for _, tasks in self._late.values() for task in tasks):
             for name in task.name, None:
