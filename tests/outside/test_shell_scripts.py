@@ -1,12 +1,17 @@
-"""What the view makes of real shell scripts and pipelines."""
+"""What the view makes of shell scripts and pipelines."""
 
+import subprocess
+
+import pytest
+
+from heartbeat.agent.outside.languages.shell_source import Script
 from heartbeat.core.text import revealed
 from tests.outside.watch import Watch
 
 
 def start(lab, name, source, shell="bash"):
     (lab.folder / f"{name}.sh").write_text(source)
-    return lab.spawn(shell, lab.folder / f"{name}.sh").pid
+    return lab.spawn(shell, lab.folder / f"{name}.sh", stdin=subprocess.PIPE, stderr=subprocess.DEVNULL).pid
 
 
 def test_a_filter_is_held_up_by_a_daemon_but_not_by_jobs_whose_output_it_merges(lab):
@@ -18,3 +23,74 @@ def test_a_filter_is_held_up_by_a_daemon_but_not_by_jobs_whose_output_it_merges(
     with Watch({name: start(lab, name, source) for name, source in sources.items()}) as watch:
         watch.until(lambda name, seen: name == "merged" or "left behind" in revealed(seen.what))
         assert all(not watch.look()["merged"].deadline for _ in range(4))
+
+
+def retries(source):
+    return [command.loops[-1].retries for command in Script(source).commands if command.name == "sleep"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "until curl -sf $URL; do echo 'not yet; done' >&2; sleep 2; done",
+        "while ! nc -z db 5432 2>&1\ndo\n  n=$((n + 1)) # it's slow\n  sleep 1\ndone",
+        'while [[ "$(curl -w "%{http_code}" $URL)" != 200 ]]; do sleep 5; done',
+        "while [ -f app.lock ]; do sleep 1; done",
+        "while :; do redis-cli ping | grep -q PONG && break; sleep 1; done",
+        "while true; do pg_isready; if [ $? = 0 ]; then break; fi; sleep 1; done",
+        "cat <<EOF\ndon't do\nEOF\nup() { until ping -c1 db; do sleep 1; done; }",
+    ],
+)
+def test_a_loop_that_only_tries_one_thing_retries(source):
+    assert retries(source) == [True]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "while true; do rsync a b; sleep 5; done",
+        "until [ -f last ]; do rsync a b; sleep 5; done",
+        "while kill -0 $pid; do sleep 1; done",
+        "while true; do curl -f $URL || exit 1; sleep 1; done",
+        "while true; do if curl -f $URL; then echo fine; else break; fi; sleep 1; done",
+        "while [ ! -f stop ]; do sleep 1; done",
+        'until [ "$(status $job)" = COMPLETED ]; do sleep 5; done',
+        "until curl $URL; do n=$((n + 1)); [ $n -ge 300 ] && exit 1; sleep 1; done",
+        "for n in $(seq 300); do curl $URL && break; sleep 1; done",
+    ],
+)
+def test_a_loop_that_works_watches_or_gives_up_does_not_retry(source):
+    assert retries(source) == [False]
+
+
+def test_a_script_that_is_cut_short_or_is_no_script_has_no_retries():
+    for text in ('echo "' + "$(a) " * 5000, "(" * 5000, "done } fi ;; \0 do do until", "function"):
+        assert not any(loop.retries for command in Script(text).commands for loop in command.loops)
+
+
+WARM = "for step in 1 2 3 4 5 6; do sleep 0.4; done\n"
+SCRIPTS = {
+    "retries": "cd .\nuntil cat ready; do\n  sleep 0.3\ndone",
+    "stdin": f"{WARM}grep pattern $EMPTY\necho after",
+    "fifo": f"mkfifo reply; {WARM}read answer <reply\necho $answer",
+    "consumer": "while true; do\n  until cat job; do sleep 0.3; done\n  rm job\ndone",
+    "filter": f"{WARM}grep pattern",
+    "reader": f"{WARM}while read -r line; do echo $line; done\necho after",
+}
+
+
+def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_seen_at_its_line(lab):
+    stuck = {"retries": "retrying cat ready", "stdin": "from its standard input", "fifo": "input from reply"}
+    pids = {name: start(lab, name, source) for name, source in SCRIPTS.items()}
+    pids["sh"], stuck["sh"] = start(lab, "sh", SCRIPTS["retries"], "sh"), stuck["retries"]
+
+    def is_right(name, seen):
+        if name not in stuck:
+            return seen.doing in ("working", "resting")
+        return (seen.standstill, seen.location) == ("task", f"{name}.sh:2") and stuck[name] in revealed(
+            seen.what
+        )
+
+    with Watch(pids) as watch:
+        watch.until(is_right)
+        assert not any(seen.deadline for name, seen in watch.look().items() if name not in stuck)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.places import Trace
-from heartbeat.agent.outside.snapshot import Call, Place, Thread, Usage, Wait
+from heartbeat.agent.outside.snapshot import Call, Insight, Place, Thread, Usage, Wait
 from heartbeat.agent.outside.system_calls import SystemCall, kernel_function, may_trace, system_call
 
 RUNNING = "running"  # The manner of a thread that is in no system call.
@@ -120,6 +120,7 @@ class FollowedProcess:
         self.was_parked = False  # Its main thread has been seen to wait, as a helper's does between requests.
         self.listens = self.serves_natively = False
         self.file_locks: tuple[str, ...] = ()
+        self.insight: Insight | None = None
         self.totals = Usage()
         self.rates = Rates()
         self.socket_bytes: dict[str, tuple[int, int]] = {}

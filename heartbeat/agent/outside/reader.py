@@ -9,6 +9,7 @@ from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.backlogs import Backlogs
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
 from heartbeat.agent.outside.holders import Holders
+from heartbeat.agent.outside.languages.insights import Insights
 from heartbeat.agent.outside.places import roams
 from heartbeat.agent.outside.python_stacks import PythonStacks
 from heartbeat.agent.outside.snapshot import Backlog, Call, Process, Snapshot, Spot, Thread, Usage
@@ -50,6 +51,7 @@ class Reader:
         self.departed: list[tuple[str, FollowedProcess]] = []  # With their workers, until someone takes them.
         self._settle, self._within = settle, within
         self._lines = SourceLines()
+        self._insights = Insights()
         # No worker's, but they hold what a worker waits for.
         self._strangers: dict[int, FollowedProcess] = {}
         self._searched: dict[str, tuple[int, ...]] = {}
@@ -94,7 +96,10 @@ class Reader:
         for one in [*(one for _, one in members), *self._strangers.values()]:
             self._read_waits(one, holders, one.pid in watched, now)
         for subject in subjects:
-            self._read_backlog(self.families[subject.incarnation], holders, now)
+            family = self.families[subject.incarnation]
+            self._read_backlog(family, holders, now)
+            self._insights.read(list(self._living(family)), now)
+        self._insights.keep(set(watched.values()))
         self._keep_strangers(watched, now)
 
     def snapshot(self, closely: Collection[str], now: float) -> Snapshot:
@@ -240,6 +245,7 @@ class Reader:
             and all(t.settled and t.dormant for t in one.threads.values() if t.foreign),
             has_zombie=any(map(self._has_ended, one.children)),
             active=one.active,
+            insight=one.insight if worker else None,
             lock_holders=tuple(t.id for t in threads if t.place and t.place.has_lock),
             file_locks=one.file_locks,
         )

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from heartbeat.agent.outside import ranks, standstills
 from heartbeat.agent.outside.graph import Node, ThreadGraph
+from heartbeat.agent.outside.languages.rules import script_line, shut_in
 from heartbeat.agent.outside.snapshot import Call, Process, Snapshot, Spot, Thing
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.outside.waits import Mode, blocked
@@ -49,7 +50,13 @@ def _sighting(worker: Worker) -> Sighting:
     if subject.counted:
         found = found or _silent(worker)
     elif not (subject.launcher and _has_workers_beneath(worker)):
-        found = found or standstills.backlog_or_stuck(worker)
+        found = (
+            found
+            or standstills.backlog_or_stuck(worker)
+            or shut_in(worker.family, worker.snapshot, worker.patience.alone)
+        )
+    if found and not found.location:
+        found = replace(found, location=script_line(worker.family))
     if subject.lockstep and not subject.counted and found and found.doing is Doing.STILL:
         found = replace(found, patience=found.patience or worker.patience.awaited)
     found = found or (ranks.awaited(worker) if subject.lockstep else None) or _well(worker)

@@ -215,6 +215,18 @@ class Backlog(Struct, frozen=True):
     may_be_slow: bool = False  # The requests have been taken, and may be long polls.
 
 
+class Insight(Struct, frozen=True):
+    """What the goroutines of a Go program, or the script of a shell, add to what its threads show."""
+
+    what: str = ""  # How it is stuck, if it is. It follows "it is".
+    since: float | None = None  # None if it is not stuck.
+    location: str = ""
+    may_be_slow: bool = False  # A wait that ends well would look the same.
+    helpers: tuple[int, ...] = ()  # The processes whose work would explain the wait.
+    for_input: bool = False  # It is also explained if one of those is waiting for work.
+    wakes: bool = False  # It is not stuck, and a timer will wake it.
+
+
 class Process(Struct, frozen=True, kw_only=True):
     pid: int
     name: str = ""
@@ -236,6 +248,7 @@ class Process(Struct, frozen=True, kw_only=True):
     has_zombie: bool = False  # A child has ended, and it has yet to collect it.
     active: bool = False  # It has done more than to start.
     backlog: Backlog | None = None
+    insight: Insight | None = None
     unanswered: tuple[float, ...] = ()  # When each request came that may be slow or stuck, the oldest first.
     lock_holders: tuple[int, ...] = ()  # The threads whose stacks showed them inside a lock.
     file_locks: tuple[str, ...] = ()  # The paths of those that it holds.

@@ -6,6 +6,7 @@ has been seen to wait and come back. Where the evidence fits both, it rests.
 """
 
 from heartbeat.agent.outside.event_loops import read_event_loop
+from heartbeat.agent.outside.languages.rules import read_without_python
 from heartbeat.agent.outside.snapshot import (
     DELEGATING,
     Call,
@@ -62,6 +63,8 @@ def _read(thread: Thread, process: Process, snapshot: Snapshot) -> Reading:
         return Reading(Mode.STUCK, "matching one regular expression", since=thread.there_since)
     if thread.usage.traffic or thread.usage.busy or sends(thread):
         return Reading(Mode.WORKS)
+    if known := read_without_python(thread, process, snapshot):
+        return known
     if thread.foreign or process.name in _BOTTOMLESS:
         return Reading(Mode.ASIDE)
     if place.spot is Spot.FILE_LOCK and not (wait and wait.call is Call.FILE_LOCK):

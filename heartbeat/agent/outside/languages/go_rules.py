@@ -1,0 +1,133 @@
+"""Tells from a Go program's goroutines whether it is stuck. It reads nothing itself.
+
+Go ends a program in which every goroutine is blocked. So one that hangs always has a bystander that could still
+wake: a ticker, a handler for signals, a server for metrics. The question is whether any of those could release the
+goroutine that is blocked, and to do so it has to know the channel or the lock.
+
+Healthy programs leak blocked goroutines all the time. So only some count: the main one, one that waits for a lock,
+and the handler of a request that cannot hand on its work.
+"""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from heartbeat.core.text import count
+
+
+class GoWait(StrEnum):
+    """What a goroutine is doing. Each value follows "it is" in a sentence."""
+
+    LOCK = "waiting for a lock"
+    SEND = "blocked sending on a channel"
+    REPLY = "waiting for the answer to a request that has no timeout"
+    RECEIVE = "waiting to receive from a channel"
+    GROUP = "waiting for other goroutines"
+    ANYTHING = "waiting on channels"  # In a `select`, or for a value that it drops, as in `<-done`.
+    # These need no other goroutine in order to go on.
+    RUNNING = "running"
+    TIMER = "waiting for a timer"
+    CALLER = "waiting for a caller"
+    INPUT = "waiting for input"
+    SIGNAL = "waiting for a signal"
+    NOTHING = "staying alive"  # In `select {}`.
+
+
+_MOST_TELLING = (GoWait.LOCK, GoWait.SEND, GoWait.REPLY, GoWait.RECEIVE)
+_BLOCKED = (*_MOST_TELLING, GoWait.GROUP, GoWait.ANYTHING)
+
+
+class Goroutine(NamedTuple):
+    wait: GoWait
+    awaited: int = 0  # The address of the channel, lock or group. 0 if that is not known.
+    is_global: bool = False  # That is in a global variable, so every goroutine knows it.
+    knows: frozenset[int] | None = (
+        frozenset()
+    )  # The awaited addresses that its stack leads to. None if not read.
+    location: str = ""  # Its innermost line outside the standard library.
+    functions: tuple[str, ...] = ()  # Those outside the standard library that it is in, the innermost first.
+    is_main: bool = False
+    handles_request: bool = False
+    in_library: bool = False  # It runs none of the program's own code, so it may call back into any of it.
+    key: tuple[int, int] = (0, 0)  # It stays the same for as long as the goroutine's stack does.
+
+
+class Stuck(NamedTuple):
+    first: Goroutine  # The one that shows that the program is stuck.
+    what: str
+    location: str
+    sure: bool  # Nothing is left that could wake the program, other than a signal.
+
+
+def stuck_goroutines(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Stuck]:
+    """`has_timers` says that some timer of the program is set, which the kernel shows."""
+    blocked = _unsupplied(goroutines, has_timers)
+    sure = not has_timers and all(one.wait in (*_BLOCKED, GoWait.SIGNAL) for one in goroutines)
+    found = []
+    for one in blocked:
+        if one.is_main:
+            telling = (o for wait in _MOST_TELLING for o in (one, *blocked) if o.wait is wait and o.location)
+            cause = next(telling, one)
+            what = (
+                f"{one.wait}"
+                if cause is one
+                else f"{one.wait} at {one.location}, and {_tell(cause, blocked)}"
+            )
+            found.append(Stuck(one, what, cause.location, sure))
+        elif one.location and _counts_by_itself(one) and all(o.location != one.location for o in found):
+            found.append(Stuck(one, f"held up, since {_tell(one, blocked)}", one.location, sure=False))
+    return found
+
+
+def _counts_by_itself(one: Goroutine) -> bool:
+    """Whether it shows that the program is stuck even while the main goroutine is well."""
+    return one.wait is GoWait.LOCK or (one.wait is GoWait.SEND and one.handles_request)
+
+
+def _tell(one: Goroutine, blocked: Sequence[Goroutine]) -> str:
+    alike = sum(other.location == one.location for other in blocked)
+    return f"{count(alike, 'goroutine')} {'is' if alike == 1 else 'are'} {one.wait}"
+
+
+def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Goroutine]:
+    """The blocked goroutines that nothing can release, directly or by way of others."""
+    # A timer for which no goroutine waits will call a function, and that may release anyone who waits for news.
+    calls_back = has_timers and not any(one.wait is GoWait.TIMER for one in goroutines)
+    hears_signals = any(one.wait is GoWait.SIGNAL for one in goroutines)
+
+    def may_wake(one: Goroutine) -> bool:
+        if one.wait is GoWait.ANYTHING:
+            return has_timers or hears_signals
+        if one.wait is GoWait.REPLY:
+            return has_timers
+        return one.wait not in _BLOCKED or (calls_back and one.wait in (GoWait.RECEIVE, GoWait.GROUP))
+
+    # A server has thousands of goroutines of a few kinds, and one of each kind speaks for all.
+    kinds = {one._replace(key=(0, 0)) for one in goroutines}
+    free = [one for one in kinds if may_wake(one) and one.wait is not GoWait.NOTHING]
+    blocked = {one for one in kinds if not may_wake(one)}
+    for supplier in free:
+        released = {waiter for waiter in blocked if _may_release(supplier, waiter)}
+        blocked -= released
+        free += released
+    return [one for one in goroutines if one._replace(key=(0, 0)) in blocked]
+
+
+def _may_release(supplier: Goroutine, waiter: Goroutine) -> bool:
+    if waiter.wait is GoWait.REPLY:
+        return False
+    if waiter.wait is GoWait.ANYTHING:
+        return True
+    knows = supplier.knows is None or waiter.awaited in supplier.knows
+    listens = supplier.wait is GoWait.CALLER or (supplier.wait is GoWait.INPUT and supplier.in_library)
+    if listens and _counts_by_itself(waiter):
+        return False
+    if waiter.wait is GoWait.LOCK and waiter.awaited:
+        # Only its holder can release it, which is often a goroutine further on in the same function.
+        return knows or not set(waiter.functions[:1]).isdisjoint(supplier.functions)
+    may_know = waiter.is_global or not (waiter.awaited or supplier.wait is GoWait.SIGNAL)
+    if knows or (may_know and supplier.functions):
+        return True
+    # A request or a library's callback may bring anything, but it does not take work that is being handed on.
+    from_outside = supplier.wait in (GoWait.CALLER, GoWait.INPUT) or supplier.in_library
+    return from_outside and waiter.wait not in (GoWait.SEND, GoWait.LOCK)

@@ -1,0 +1,239 @@
+"""Follows a shell through its script, to find the two ways in which a script hangs while every process looks well.
+
+- It retries for ever, as in `until curl ...; do sleep 2; done`. To the kernel that is a loop like any other.
+- In the middle of its work it waits for input: at a prompt, on a named pipe, or on the script's own standard input,
+  as `grep PATTERN $FILE` does if the variable is empty. To the kernel that is a filter with nothing to do.
+
+Either may also be a slow wait that ends well, so neither is confirmed early.
+"""
+
+import math
+import os
+import re
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.languages.executables import Executable, memory_of, text_at
+from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
+from heartbeat.agent.outside.snapshot import End, Insight, Thing, Usage
+from heartbeat.core.text import printable, private
+
+SHELLS = frozenset({"bash", "dash", "sh", "ash", "busybox", "ksh", "mksh", "zsh"})
+_FOR_PEOPLE = SHELLS | {"less", "more", "pager", "ed", "nano"}  # These are meant to wait at a terminal.
+_LARGEST_SCRIPT = 2**17
+_READ_SECONDS = 1.0
+_LONGEST_TRY = 15.0  # A command that runs for longer is the script's work, which the loop only starts again.
+# A loop that pauses for longer than this expects a long wait, so it gets this many tries before it is judged.
+_SHORT_PAUSE, _LEAST_TRIES = 5.0, 30
+
+
+_parsed = lru_cache(maxsize=4)(Script)  # Each subshell of a script has the same text.
+
+
+@dataclass
+class _Retries:
+    """One stay in a loop that retries."""
+
+    loop: Loop
+    since: float
+    pause: float
+    has_succeeded: bool = False  # It has been left and entered again.
+    # The shell's count of reads and writes, with those of its ended children, at the last pause.
+    calls: int = 0
+    counted_at: float = 0.0
+    calls_of_a_try: int = 0
+
+    def is_suspect(self, now: float) -> bool:
+        patient = self.has_succeeded or self.pause > _SHORT_PAUSE
+        return not patient or now - self.since > _LEAST_TRIES * max(self.pause, 1.0)
+
+    def count(self, calls: int, now: float) -> None:
+        """Begin anew if the script has left the loop and entered it again between two looks.
+
+        Tries that fail alike make the same number of reads and writes. So a count that is no multiple of that number
+        shows that something else has run.
+        """
+        made = calls - self.calls
+        if self.counted_at and made > 0:
+            self.calls_of_a_try = math.gcd(self.calls_of_a_try, made)
+            if made / self.calls_of_a_try > (now - self.counted_at) / self.pause + 2:
+                self.since, self.calls_of_a_try, self.has_succeeded = now, 0, True
+        self.calls, self.counted_at = calls, now
+
+
+class FollowedScript:
+    """Making it raises LookupError for a shell that runs no script."""
+
+    def __init__(self, process: FollowedProcess, executable: Executable) -> None:
+        self._process = process
+        self._name, text = _script_of(process)
+        self._script = _parsed(text)
+        # Bash exports the line and the text of the command that it runs, for the sake of its loadable builtins.
+        self._variables = [
+            executable.variable(n) for n in ("line_number_for_err_trap", "the_printed_command_except_trap")
+        ]
+        self._command: Command | None = None
+        self._read_at = self._paused_at = -math.inf
+        self._retries: _Retries | None = None
+
+    def insight(self, family: Sequence[FollowedProcess], now: float) -> Insight | None:
+        shell = self._process
+        children = sorted(
+            (one for one in family if one.stat.parent == shell.pid), key=lambda one: -one.born_at
+        )
+        if shell.threads[shell.pid].ran_at >= self._read_at:
+            self._read_at = now
+            self._command = procfs.within(_READ_SECONDS, lambda: self._find_command(children[:1]))
+        command, youngest = self._command, next(iter(children), None)
+        if command:
+            self._note_retries(command, youngest, now)
+        elif now - self._paused_at > _LONGEST_TRY:
+            self._retries = None
+        if self._retries and self._retries.is_suspect(now):
+            return self._is_retrying(self._retries, children, family, now)
+        if command is None:
+            return None
+        return self._awaits_input(command, children, family) or Insight(location=self._location(command))
+
+    def _location(self, command: Command) -> str:
+        return self._name and f"{self._name}:{command.line}"
+
+    def _find_command(self, youngest: Sequence[FollowedProcess]) -> Command | None:
+        """The one that the shell runs. Of another shell than Bash, it is known only if one alone fits its child."""
+        if all(self._variables):
+            with memory_of(self._process.pid) as memory:
+                line, text = (memory(at, size) for at, size in zip(self._variables, (4, 8), strict=True))
+                words = text_at(memory(int.from_bytes(text, "little"), 200)).split()
+            # The line may be that of another file, which the script has sourced.
+            on_line = (c for c in self._script.commands if c.line == int.from_bytes(line, "little"))
+            return next((c for c in on_line if c.text.split()[:1] == words[:1]), None)
+        words = [word for child in youngest for word in _arguments(child)]
+        named = [c for c in self._script.commands if words and c.name == os.path.basename(words[0])]
+        fitting = [c for c in named if "$" in c.text or all(word in c.text.split() for word in words[1:2])]
+        return fitting[0] if len(fitting) == 1 else None
+
+    def _note_retries(self, command: Command, child: FollowedProcess | None, now: float) -> None:
+        loop = command.loops[-1] if command.loops and command.loops[-1].retries else None
+        pause = _pause_of(child) if loop and child and command.name == "sleep" else 0.0
+        long_try = not pause and child and now - max(child.born_at, self._paused_at) > _LONGEST_TRY
+        if self._retries and (self._retries.loop is not loop or long_try):
+            self._retries = None
+        if not (loop and child and pause):
+            return
+        around = self._loops_around(command)
+        if any(outer.is_endless for outer in around):
+            return  # Waiting for something to turn up is how such a script rests.
+        self._retries, self._paused_at = self._retries or _Retries(loop, now, pause), now
+        self._retries.pause = pause
+        if len(around) > 1 or len(self._script.calls(command)) > 1:
+            usage = procfs.with_io(Usage(), self._process.folder)
+            if procfs.stat(child.folder):  # The pause has not ended, so that count is of whole tries.
+                self._retries.count(int(usage.reads + usage.writes), now)
+
+    def _loops_around(self, command: Command) -> list[Loop]:
+        return [loop for one in (command, *self._script.calls(command)) for loop in one.loops]
+
+    def _is_retrying(
+        self,
+        retries: _Retries,
+        children: Sequence[FollowedProcess],
+        family: Sequence[FollowedProcess],
+        now: float,
+    ) -> Insight:
+        """The script may be waiting for a job of its own, so its other processes can excuse the wait."""
+        tried = next(c for c in (*retries.loop.condition, *retries.loop.body) if c.name not in ("true", ":"))
+        trying = {one.pid for one in children if now - one.born_at < retries.pause + _LONGEST_TRY}
+        others = (
+            one
+            for one in family
+            if one is not self._process and trying.isdisjoint((one.pid, one.stat.parent))
+        )
+        return Insight(
+            f"retrying {private(printable(tried.text, 60))} without success",
+            retries.since,
+            self._location(tried),
+            may_be_slow=True,
+            helpers=tuple(one.pid for one in others),
+        )
+
+    def _awaits_input(
+        self, command: Command, children: Sequence[FollowedProcess], family: Sequence[FollowedProcess]
+    ) -> Insight | None:
+        """A script that only starts a filter, or that reads in an endless loop, is waiting for work."""
+        shell, main = self._process, self._process.threads[self._process.pid]
+        if not (shell.active and main.settled) or (command.is_last and not command.loops):
+            return None
+        if any(loop.is_endless for loop in self._loops_around(command)):
+            return None
+        line = " ".join(other.text for other in self._script.commands if other.line == command.line)
+        on_the_line = [shell, *(one for one in children if one.stat.name in line)]
+        for reader in on_the_line:
+            if end := _awaited_input(reader, shell):
+                source = end.shown if end.thing in (Thing.FIFO, Thing.TERMINAL) else "its standard input"
+                who = (
+                    ""
+                    if reader is shell
+                    else f"for {private(printable(reader.stat.name, 32))}, which is waiting "
+                )
+                feeders = (
+                    [] if end.thing is Thing.TERMINAL else [one for one in family if one not in on_the_line]
+                )
+                return Insight(
+                    f"waiting {who}for input from {source}",
+                    max(reader.threads[reader.pid].ran_at, main.ran_at),
+                    self._location(command),
+                    may_be_slow=True,
+                    helpers=tuple(one.pid for one in feeders),
+                    for_input=True,
+                )
+        return None
+
+
+def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | None:
+    """The terminal, named pipe or standard input of the script on which a simple command is blocked."""
+    thread, program = reader.threads.get(reader.pid), os.path.basename(reader.program)
+    if not (thread and thread.settled and thread.call and thread.wait) or program.startswith("python"):
+        return None
+    wait = thread.wait
+    if len(wait.ends) != 1 or wait.ends[0].writing or wait.verb not in ("reading", "accessing"):
+        return None
+    end = wait.ends[0]
+    if end.thing is Thing.TERMINAL:
+        return None if program in _FOR_PEOPLE else end
+    on_stdin = thread.call.descriptors == ((0, False),) and reader.descriptors.get(
+        0
+    ) == shell.descriptors.get(0)
+    return end if end.thing is Thing.FIFO or on_stdin else None
+
+
+def _arguments(process: FollowedProcess) -> list[str]:
+    return os.fsdecode(procfs.read(f"{process.folder}/cmdline", _LARGEST_SCRIPT)).split("\0")[:-1]
+
+
+def _pause_of(sleep: FollowedProcess) -> float:
+    """The seconds for which a `sleep` was started, or 0 if that cannot be told."""
+    words = procfs.within(_READ_SECONDS, lambda: _arguments(sleep)) or []
+    given = re.fullmatch(r"(?:\S*/)?sleep ([0-9]*\.?[0-9]+)([sm]?)", " ".join(words))
+    return float(given[1]) * (60 if given[2] == "m" else 1) if given else 0.0
+
+
+def _script_of(shell: FollowedProcess) -> tuple[str, str]:
+    """The name of its file, and its text. A script that is given with `-c` has no name."""
+    words = _arguments(shell)[1:]
+    for option, word in zip(["", *words], words, strict=False):
+        if word.startswith(("-", "+")) or option.endswith("o"):
+            continue
+        if option.startswith("-") and "c" in option:
+            return "", word
+        # The script may have changed its folder since, but the shell keeps the file open.
+        name = os.path.basename(word)
+        opened = [f"fd/{n}" for n, target in shell.descriptors.items() if target.endswith(f"/{name}")]
+        path = f"{shell.folder}/{next(iter(opened), f'root{word}' if os.path.isabs(word) else f'cwd/{word}')}"
+        if stat.S_ISREG(os.stat(path).st_mode):
+            return printable(name, 80), procfs.read(path, _LARGEST_SCRIPT).decode(errors="replace")
+        break
+    raise LookupError("it runs no script")

@@ -1,0 +1,158 @@
+"""What the text of a shell script says about each of its commands: which loops it is in, and what those are for.
+
+This is no full parser. It splits the text into commands and follows `do` and `done`, which is enough to tell a loop
+that retries from one that works. Where it loses its way it finds no loop that retries, and takes
+the script to be well.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+_TOKEN = re.compile(
+    r"""(?P<skipped>\\\n|[ \t]+|\#[^\n]*|<<-?[ ]*['"]?(?P<mark>[A-Za-z_]\w*)['"]?.*?\n\t*(?P=mark)$)
+    |(?P<end>&&|\|\||[;|\n]|&(?!>)|\(\)|[{}](?=\s|$))
+    |(?P<word>(?:\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*+"|\$?\((?:[^()]|\([^()]*\))++\)|[<>]&|&>|[^\s;&|()'"\\])+)""",
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_KEYWORDS = frozenset(
+    {"while", "until", "for", "select", "do", "done", "if", "elif", "then", "else", "fi", "!"}
+)
+_ENDS_WELL = re.compile(r"break|(?:return|exit)(?: 0)?$")
+# Commands that a loop may run between two tries, and that do no work.
+_IDLE = re.compile(
+    r"(?:sleep|echo|printf|log\w*|warn\w*|info|date|true|:|let|local|continue|break|return|exit|>&2)$|\w+\+?=|\(\("
+)
+_COMPARES, _COUNTS = (
+    re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]"),
+    re.compile(r"\+\+|--\)|[+-][ =]?1\b|SECONDS|%s"),
+)
+_NOT_YET = re.compile(r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! ", re.IGNORECASE)
+# A script may wait for as long as it likes to be told to stop, or for another's job to be finished.
+_UNHURRIED = re.compile(
+    r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress", re.IGNORECASE
+)
+_MOST_CALLS_DEEP = 3
+
+
+@dataclass(eq=False)
+class Loop:
+    keyword: str
+    condition: list["Command"] = field(default_factory=list)
+    body: list["Command"] = field(default_factory=list)
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it goes on for as long as the script is meant to, as `while true` and `while read` do."""
+        names = {command.name for command in self.condition}
+        return self.keyword == "while" and not (names.isdisjoint({"true", ":", "read"}) or self.retries)
+
+    @cached_property
+    def retries(self) -> bool:
+        """Whether it does nothing but try one thing until that succeeds, with no limit."""
+        commands = [*self.condition, *self.body]
+        tests = " ".join(c.text for c in commands if c.is_test or c in self.condition)
+        is_limited = _COMPARES.search(tests) and any(_COUNTS.search(command.text) for command in commands)
+        only_tries = all(c.is_test or _IDLE.match(c.text.split()[0]) for c in self.body)
+        if (
+            not self.condition
+            or self.keyword == "for"
+            or is_limited
+            or not only_tries
+            or _UNHURRIED.search(tests)
+        ):
+            return False
+        first = self.condition[0]
+        if self.keyword == "until" or "!" in first.after or _NOT_YET.search(first.text):
+            return True
+        # `while true; do COMMAND && break; ...` ends when the command succeeds, and a watchdog when it fails.
+        leaves = next((n for n, command in enumerate(self.body) if _ENDS_WELL.match(command.text)), 0)
+        turns = {word for command in self.body[: leaves + 1] for word in command.after}
+        tested = any(command.is_test for command in self.body[:leaves])
+        return first.name in ("true", ":") and tested and turns.isdisjoint({"!", "||", "else"})
+
+
+@dataclass(eq=False)
+class Command:
+    line: int
+    text: str
+    after: tuple[str, ...]  # The operators and keywords between the last command and this one.
+    loops: tuple[Loop, ...]  # Around it in the text, the outermost first.
+    function: str
+    is_test: bool = False  # Whether it succeeds decides what comes next.
+    is_last: bool = False  # Of its function, or of the script.
+
+    @property
+    def name(self) -> str:
+        """The program, without its folder and the variables that are set for it."""
+        return next((word for word in self.text.split() if "=" not in word), "").rpartition("/")[2]
+
+
+class Script:
+    def __init__(self, text: str) -> None:
+        self.commands = list(_commands(text))
+        for command, following in zip(self.commands, [*self.commands[1:], None], strict=False):
+            after = following.after if following else ()
+            command.is_test = not {"if", "elif"}.isdisjoint(command.after) or not {
+                "&&",
+                "||",
+                "then",
+            }.isdisjoint(after)
+            command.is_test |= "|" in after or bool(following and "$?" in following.text)
+            command.is_last = following is None or following.function != command.function
+
+    def calls(self, command: Command) -> list[Command]:
+        """The commands that call its function, directly or not."""
+        found: list[Command] = []
+        functions = {command.function}
+        for _ in range(_MOST_CALLS_DEEP):
+            callers = [other for other in self.commands if other.name and other.name in functions]
+            found += callers
+            functions = {caller.function for caller in callers}
+        return found
+
+
+def _commands(text: str) -> Iterator[Command]:
+    loops: list[Loop] = []
+    in_condition = False
+    blocks: list[str] = []  # For each open brace, the function that it is in.
+    defined = ""
+    after: list[str] = []
+    for line, words, end in _statements(text):
+        while words and words[0] in _KEYWORDS:
+            after.append(keyword := words.pop(0))
+            if keyword in ("while", "until", "for", "select"):
+                loops.append(Loop(keyword))
+            if keyword == "done":
+                loops, words = loops[:-1], []
+            in_condition = keyword in ("while", "until", "for", "select") or (
+                in_condition and keyword != "do"
+            )
+        if words and (end == "()" or words[0] == "function"):
+            defined = words[-1]
+        elif words:
+            command = Command(line, " ".join(words), tuple(after), tuple(loops), "".join(blocks[-1:]))
+            for loop in loops:
+                (loop.condition if in_condition and loop is loops[-1] else loop.body).append(command)
+            after = []
+            yield command
+        after.append(end)
+        if end == "{":
+            blocks, defined = [*blocks, defined or "".join(blocks[-1:])], ""
+        elif end == "}":
+            blocks = blocks[:-1]
+
+
+def _statements(text: str) -> Iterator[tuple[int, list[str], str]]:
+    """The line of each, its words, and the operator that ends it."""
+    words: list[str] = []
+    line = first_line = 1
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["word"]:
+            first_line = first_line if words else line
+            words.append(token["word"])
+        elif token["end"]:
+            yield first_line, words, token["end"]
+            words = []
+        line += token[0].count("\n")

@@ -1,0 +1,107 @@
+"""When a Go program is stuck, on goroutines that are made up, and what is read of real programs."""
+
+import contextlib
+import platform
+import re
+
+import pytest
+
+from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.languages.executables import Executable
+from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, stuck_goroutines
+from heartbeat.agent.outside.languages.goroutines import Goroutines
+from tests.harness import free_port, need, until
+from tests.outside.watch import Watch
+
+JOBS, RESULTS, GROUP, MUTEX = 0x1000, 0x2000, 0x3000, 0x4000
+
+
+def at(line, wait, awaited=0, *knows, function="", **more):
+    functions = (function or f"main.f{line}",)
+    return Goroutine(
+        wait, awaited, knows=frozenset(knows), location=f"job.go:{line}", functions=functions, **more
+    )
+
+
+def main(wait, awaited=0, **more):
+    return at(1, wait, awaited, is_main=True, **more)
+
+
+TICKER, SERVER = at(9, GoWait.TIMER), Goroutine(GoWait.CALLER, in_library=True)
+# Each has the line that is blamed, the goroutines, and those that make a healthy program of them.
+TWINS = {
+    "nobody reads the channel": (
+        1,
+        [main(GoWait.SEND, JOBS), TICKER, SERVER],
+        [at(2, GoWait.TIMER, 0, JOBS)],
+    ),
+    "a count of the group is never taken back": (
+        1,
+        [main(GoWait.GROUP, GROUP), TICKER],
+        [at(2, GoWait.TIMER, 0, GROUP)],
+    ),
+    "results are read only after the wait for their senders": (
+        2,
+        [main(GoWait.GROUP, GROUP), at(2, GoWait.SEND, RESULTS, GROUP), TICKER],
+        [at(3, GoWait.TIMER, 0, RESULTS)],
+    ),
+    "the channel of a pool is never closed": (
+        2,
+        [main(GoWait.GROUP, GROUP), at(2, GoWait.RECEIVE, JOBS, GROUP), TICKER],
+        [SERVER],
+    ),
+    "a lock is never released": (
+        2,
+        [main(GoWait.CALLER), at(2, GoWait.LOCK, MUTEX, is_global=True), TICKER],
+        [at(3, GoWait.TIMER, function="main.f2")],
+    ),
+    "a handler's consumer has ended": (
+        2,
+        [main(GoWait.CALLER), at(2, GoWait.SEND, JOBS, handles_request=True)],
+        [at(3, GoWait.RUNNING, 0, JOBS)],
+    ),
+}
+
+
+@pytest.mark.parametrize(("line", "goroutines", "suppliers"), TWINS.values(), ids=TWINS)
+def test_a_goroutine_is_stuck_unless_another_could_release_it(line, goroutines, suppliers):
+    assert [one.location for one in stuck_goroutines(goroutines, True)] == [f"job.go:{line}"]
+    assert stuck_goroutines(goroutines + suppliers, True) == []
+
+
+WELL = {
+    "a leak": [main(GoWait.TIMER), at(2, GoWait.SEND, RESULTS)],
+    "a long poll": [main(GoWait.CALLER), at(2, GoWait.RECEIVE, JOBS, handles_request=True)],
+    "main only stays alive": [main(GoWait.ANYTHING), TICKER],
+    "a global channel": [main(GoWait.SEND, JOBS, is_global=True), TICKER],
+    "a timer will call a function": [main(GoWait.RECEIVE, RESULTS)],
+    "a request has a timeout": [main(GoWait.REPLY)],
+}
+
+
+@pytest.mark.parametrize("goroutines", WELL.values(), ids=WELL)
+def test_waits_that_healthy_programs_have_are_not_stuck(goroutines):
+    assert stuck_goroutines(goroutines, True) == []
+
+
+def test_it_is_sure_only_if_nothing_but_a_signal_could_wake_the_program():
+    sender, signals = main(GoWait.SEND, JOBS), Goroutine(GoWait.SIGNAL)
+    assert stuck_goroutines([sender, signals], False)[0].sure
+    assert not stuck_goroutines([sender, TICKER], True)[0].sure
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="goroutines are read only on x86-64")
+def test_the_goroutines_of_a_real_server_are_read_from_its_memory(lab):
+    pid = lab.spawn(need("kubectl"), "proxy", "--port=0", f"--server=http://127.0.0.1:{free_port()}").pid
+
+    def main_goroutine():
+        process = FollowedProcess(pid, procfs.stat(f"/proc/{pid}"), 0.0)
+        with contextlib.suppress(LookupError):  # Until its runtime has started.
+            found = Goroutines(process, Executable(pid)).read()
+            return next((one for one in found if one.is_main and one.wait is GoWait.CALLER), None)
+
+    assert re.fullmatch(r"proxy_server\.go:[1-9][0-9]*", until(main_goroutine).location)
+    with Watch({"proxy": pid}) as watch:
+        watch.until(lambda _, seen: seen.doing == "resting")
