@@ -109,7 +109,7 @@ def _row(entry: Entry | None) -> SavedWorker | None:
         target=member.agent,
         host=member.host,
         listed_by=entry.listed_by,
-        report=replace(member.report, numbers={}, phase_seconds={}, nonfinite=None),
+        report=replace(member.report, numbers={}, phase_seconds={}),
         seen_at=member.seen_at,
         verdict=member.verdict,
         since=member.since,

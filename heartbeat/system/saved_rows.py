@@ -86,8 +86,9 @@ class StoredRows:
     def put(self, key: Key, row: SavedWorker | None) -> None:
         """None forgets it."""
         row = row and row.shifted(self._epoch())
-        # Of a report that a monitor has shown, the numbers are left out, so only an ending can hold a NaN.
-        plain = json_safe(msgspec.to_builtins(row)) if row and row.ended_at else row
+        # Of a report that a monitor has shown, the numbers are left out, so few rows can hold a NaN.
+        may_hold_nan = row and (row.ended_at or (row.report and row.report.nonfinite))
+        plain = json_safe(msgspec.to_builtins(row)) if may_hold_nan else row
         self._facts.remember(self._name(key), plain)
 
     def _name(self, key: Key) -> str:

@@ -23,7 +23,7 @@ JOBS = st.builds(
 )
 FAULTS = st.builds(
     Fault,
-    kind=st.sampled_from(["hang", "hang", "freeze", "kill", "raise"]),
+    kind=st.sampled_from(["hang", "hang", "freeze", "kill", "raise", "exit", "nan"]),
     rank=st.integers(0, 2),
     at=st.floats(8, 10),
     where=st.sampled_from(list(SHARES)),
@@ -57,7 +57,8 @@ def test_a_trouble_is_told_alike_whatever_befalls_the_daemons(job, fault, hosts,
     disturbed = list(watch(cluster, ranks, job.ranks, random, UNTIL))
 
     assert outcome(disturbed) == outcome(plain)
-    first = next(number for number, look in enumerate(disturbed) if look.group.failing)
-    assert all(look.group.failing for look in disturbed[first:]), "there is no moment of 'all well'"
+    failing = [look.group.failing for look in disturbed]
+    assert failing == sorted(failing), "there is no moment of 'all well'"
+    assert failing[-1] == (fault.kind != "nan" and (job.lockstep or fault.kind != "exit"))
     assert all(set(look.group.culprits) <= {f"rank-{fault.rank}"} for look in disturbed)
-    assert [decision.verb for decision in disturbed[-1].decisions] == ["fire"]
+    assert [decision.verb for decision in disturbed[-1].decisions] == ["fire"] * failing[-1]

@@ -64,7 +64,7 @@ def diagnose(
     workers = [member for member in members if not member.report.launcher] or members
     noun = "rank" if len(ranks) == len(workers) else "worker"
 
-    origin, nonfinite = _nonfinite(members)
+    origin, nonfinite = _nonfinite(members, partial=bool(missing))
     if finding.state or failed:
         blamed = [states[member.name] for member in failed] + (
             [finding.worst_state()] if finding.state else []
@@ -101,7 +101,7 @@ def diagnose(
     )
 
 
-def _nonfinite(members: Sequence[Member]) -> tuple[tuple[str, ...] | None, str]:
+def _nonfinite(members: Sequence[Member], partial: bool) -> tuple[tuple[str, ...] | None, str]:
     """Where a NaN began, in names and in words. The names are None if there is no NaN, or they may still change."""
     bad = [(m, m.report.nonfinite) for m in members if m.report.nonfinite]
     if not bad:
@@ -111,10 +111,14 @@ def _nonfinite(members: Sequence[Member]) -> tuple[tuple[str, ...] | None, str]:
     if not origin[0].report.lockstep:
         return tuple(member.name for member, _ in bad), f"{describe(first)} in {summary.who(origin)}"
     ranks = [member for member in members if member.report.lockstep]
+    if partial:  # It spreads to every rank within a step, so it may have come from one that is out of view.
+        return (), f"{describe(first)} in {summary.who(origin)}"
     if len(origin) == len(ranks) > 1:
         return (), f"{describe(first)} in all {len(ranks)} ranks at once"
     behind = (r for r in ranks if not r.report.nonfinite and (r.report.step or 0) <= first.step)
-    if any(r.report.state not in ENDED and not r.is_down() and r.quiet() < _SPREAD for r in behind):
+    if any(
+        r.report.state not in ENDED and not r.is_down() and (r.unheard or r.quiet() < _SPREAD) for r in behind
+    ):
         return None, describe(first)
     return tuple(member.name for member in origin), f"{describe(first)}, first in {summary.who(origin)}"
 

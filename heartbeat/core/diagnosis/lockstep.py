@@ -195,14 +195,11 @@ def _unnamed(
         return Finding(awaited=unheard)
     if any(rank.stance.pending for rank in ranks) or (graph.roots and not missing):
         return Finding(reprieve=UNDECIDED)
-    # Any rank that is not yet overdue may be the one, so the job has the longest of their deadlines.
-    within = [
-        r.report.deadline
-        for r in ranks
-        if r.report.state in UP and not (r.stance.first_time and r.stance.may_wait)
-    ]
+    # Any rank that is not yet overdue may be the one, so the job has the longest of their deadlines. One that was
+    # frozen has its whole deadline from when it was continued.
+    within = [r for r in ranks if r.report.state in UP and not (r.stance.first_time and r.stance.may_wait)]
     began = max(resumed_at, min(rank.state_began_at() for rank in stalled))
-    if within and now - began <= max(within) + AT_REST:
+    if any(now - _timed_from(r, began) <= r.report.deadline + AT_REST for r in within):
         return Finding(reprieve="past its own deadline, but a peer that it may wait for is not")
     if missing:
         sentence = summary.undecided(stalled, "only part of the job is in view", now)
@@ -219,6 +216,11 @@ def _unnamed(
         sentence = summary.undecided(inside, f"{why}, which points at the network or a device", now)
         return Finding(state=State.STALLED, sentence=sentence, awaited=tuple(inside))
     return Finding(state=State.STALLED, sentence=summary.undecided(stalled, summary.tie(ranks), now))
+
+
+def _timed_from(rank: Member, began: float) -> float:
+    """When its deadline began to run, in a standstill that `began` then."""
+    return max(began, rank.seen_at - rank.report.silence) if rank.stopped_at() < began else began
 
 
 def _deadlock(

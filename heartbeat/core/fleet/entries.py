@@ -191,10 +191,10 @@ def _same_stall(last: Report, report: Report) -> Report:
     silence = report.age - since
     if silence - report.silence < AT_REST or (report.declared and silence <= report.deadline):
         return report  # It was given more time.
-    state_age = last.state_age + report.age - last.age
-    return replace(
-        last, age=report.age, silence=silence, state_age=state_age, flags=report.flags, actionable=False
-    )
+    # The verdict and its evidence stand, but its ages must go on, or the worker would seem to have moved.
+    ages = {name: getattr(report, name) for name in ("age", "progress_age", "step_age", "checkpoint_age")}
+    ages["state_age"] = last.state_age + report.age - last.age
+    return replace(last, **ages, silence=silence, flags=report.flags, actionable=False)
 
 
 class WorkerGroup:

@@ -174,18 +174,14 @@ class Episode(Struct, kw_only=True):
             in_a_circle = not named and any(rank.stance.call for rank in still)
             sentence = self.sentence if in_a_circle else summary.failures(culprits, now)
             return replace(kept, sentence=sentence, culprits=culprits, awaited=())
-        # With no culprit in view, the trouble lasts while no rank moves.
+        # A culprit that has finished or is out of view is never seen to move, so the trouble lasts until a peer does.
         knows_less = not finding.state or (
             self.culprits and finding.partial and not (named or finding.absent)
         )
-        if (
-            knows_less
-            and not blamed
-            and all(self._has_not_moved(r) for r in ranks if r.report.state not in ENDED)
-        ):
-            if any(rank.report.state not in ENDED for rank in ranks):
-                awaited = () if self.culprits else kept.awaited
-                return replace(kept, sentence=self.sentence, absent=self.culprits, awaited=awaited)
+        living = [rank for rank in ranks if rank.report.state not in ENDED]
+        if knows_less and all(rank.report.state in ENDED for rank in blamed):
+            if living and all(map(self._has_not_moved, living)):
+                return self._as_before(replace(kept, awaited=() if self.culprits else kept.awaited), blamed)
         return finding
 
     def _after_deaths(self, finding: Finding, ranks: Sequence[Member], now: float) -> Finding:
@@ -197,21 +193,23 @@ class Episode(Struct, kw_only=True):
         if not came_first and not (finding.partial and not finding.culprits and self.state is State.CRASHED):
             return finding
         alive = blamed and all(rank.report.state not in ENDED and not rank.stance.call for rank in blamed)
-        return replace(
-            finding,
-            sentence=summary.failures(blamed, now) if alive else self.sentence,
-            culprits=tuple(blamed),
-            absent=tuple(set(self.culprits) - {rank.name for rank in blamed}),
-        )
+        finding = self._as_before(finding, blamed)
+        return replace(finding, sentence=summary.failures(blamed, now)) if alive else finding
+
+    def _as_before(self, finding: Finding, listed: Sequence[Member]) -> Finding:
+        """The finding with this episode's sentence and culprits, of which only some may still be `listed`."""
+        absent = tuple(set(self.culprits) - {rank.name for rank in listed})
+        return replace(finding, sentence=self.sentence, culprits=tuple(listed), absent=absent)
 
     def _blamed(self, ranks: Sequence[Member]) -> list[Member]:
         names = set(self.culprits)
         return [rank for rank in ranks if rank.name in names]
 
     def _has_not_moved(self, rank: Member) -> bool:
-        """As far as we know."""
+        """Since the trouble was found, or its latest culprit stopped, as far as we know."""
+        since = max(self.spells[-1].found, self.stopped_at + AT_REST)
         stands = rank.stance.since is not None and rank.stance.doing is not Doing.WORKING
-        return not rank.held and (rank.unheard or (stands and rank.stopped_at() <= self.stopped_at + AT_REST))
+        return not rank.held and (rank.unheard or (stands and rank.stopped_at() <= since))
 
     def shifted(self, seconds: float) -> Self:
         """The same on another clock. It is stored in Unix time, as the monotonic clock restarts with the host."""
