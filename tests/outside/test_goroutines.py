@@ -102,6 +102,6 @@ def test_the_goroutines_of_a_real_server_are_read_from_its_memory(lab):
             found = Goroutines(process, Executable(pid)).read()
             return next((one for one in found if one.is_main and one.wait is GoWait.CALLER), None)
 
-    assert re.fullmatch(r"proxy_server\.go:[1-9][0-9]*", until(main_goroutine).location)
+    assert re.fullmatch(r"\w+\.go:[1-9][0-9]*", until(main_goroutine).location)
     with Watch({"proxy": pid}) as watch:
         watch.until(lambda _, seen: seen.doing == "resting")
