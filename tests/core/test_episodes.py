@@ -288,3 +288,24 @@ def test_a_jobs_episode_takes_its_state_from_its_ranks_alone(world):
     world.wait(20)
     world.hear("a:1", rank(0, "stalled", 9, world=2), rank(1, "stalled", world=2), beside)
     assert [(one.state, one.culprits) for one in world.incidents][1:] == [("stalled", ("rank-0",))]
+
+
+@pytest.mark.parametrize("state", ["stalled", "unhealthy"], ids=["in its teardown", "in its exit handlers"])
+def test_a_rank_that_raised_and_was_slow_to_exit_is_told_of_as_crashed_once_it_has(world, state):
+    peer, slow = rank(0, "stalled", world=2), rank(1, "stalled", marks=3, world=2)
+    world.hear("a:1", peer, replace(slow, state=State(state), reason="it is on its way out"))
+    world.wait(5)
+    assert world.verdicts.groups["job"].culprits == ("rank-1",)
+    later = {"age": 505.0, "progress_age": 17.0}
+    dead = replace(slow, state=State.CRASHED, reason="ValueError: bad", raised=True, **later)
+    world.hear("a:1", replace(peer, **later), dead)
+    world.wait(1)
+    assert world.verdicts.groups["job"].summary == "rank-1 on a crashed (ValueError: bad); 1 rank waiting"
+
+
+def test_the_last_rank_to_finish_is_not_said_to_have_finished_first(world):
+    done, slow = rank(0, "finished", world=2), rank(1, "stalled", marks=3, world=2)
+    world.hear("a:1", done, slow)
+    assert world.verdicts.groups["job"].culprits == ("rank-1",)
+    world.hear("a:1", done, replace(slow, state=State.FINISHED))
+    assert world.verdicts.groups["job"].summary == "2 ranks finished"

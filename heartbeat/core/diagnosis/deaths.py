@@ -94,6 +94,10 @@ def _is_consequence(member: Member) -> bool:
     return member.report.signal in (_SIGABRT, *_ASKED_TO_END) or member.report.lost_peer
 
 
+def raised_by_itself(member: Member) -> bool:
+    return member.report.raised and not _is_consequence(member)
+
+
 def _own_way(member: Member) -> bool:
     return (member.report.raised or member.report.signal != 0) and not _is_consequence(member)
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from heartbeat.core.diagnosis import summary
 from heartbeat.core.diagnosis.awaiting import held_up
+from heartbeat.core.diagnosis.deaths import raised_by_itself
 from heartbeat.core.diagnosis.lockstep import (
     AT_REST,
     MOST_AWAITED,
@@ -191,7 +192,7 @@ def _aftermath(ranks: list[Member], states: Mapping[str, State], finding: Findin
     waiting = sum(states[rank.name] is State.WAITING for rank in ranks)
     parts = [f"{count(waiting, 'rank')} waiting"] if waiting else []
     if finding.state is State.CRASHED:
-        first = {member.name for member in finding.culprits if not member.stance.overdue}
+        first = {m.name for m in finding.culprits if raised_by_itself(m) or not m.stance.overdue}
         dead = sum(states[rank.name] is State.CRASHED and rank.name not in first for rank in ranks)
         if dead and (named or finding.absent):
             parts.append(f"{count(dead, 'rank')} died after that")

@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heartbeat.core.diagnosis import summary
+from heartbeat.core.diagnosis.deaths import raised_by_itself
 from heartbeat.core.diagnosis.lockstep import AT_REST
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import ENDED, FAILING, Flag, State
@@ -165,6 +166,7 @@ class Episode(Struct, kw_only=True):
             rank
             for rank in blamed
             if self._has_not_moved(rank)
+            and rank.report.state not in ENDED
             and (rank.unheard or rank.verdict.state is State.STALLED)
             and not (rank.name in named or (overturns and rank.stance.may_wait))
         ]
@@ -192,9 +194,11 @@ class Episode(Struct, kw_only=True):
         came_first = self.spells[-1].state is not State.CRASHED and stands
         if not came_first and not (finding.partial and not finding.culprits and self.state is State.CRASHED):
             return finding
-        alive = blamed and all(rank.report.state not in ENDED and not rank.stance.call for rank in blamed)
+        alive = all(rank.report.state not in ENDED and not rank.stance.call for rank in blamed)
         finding = self._as_before(finding, blamed)
-        return replace(finding, sentence=summary.failures(blamed, now)) if alive else finding
+        # A rank that has since died of its own exception was only slow to exit, and its crash says more.
+        afresh = blamed and (alive or all(map(raised_by_itself, blamed)))
+        return replace(finding, sentence=summary.failures(blamed, now)) if afresh else finding
 
     def _as_before(self, finding: Finding, listed: Sequence[Member]) -> Finding:
         """The finding with this episode's sentence and culprits, of which only some may still be `listed`."""
