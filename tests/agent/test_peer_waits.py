@@ -60,6 +60,12 @@ def test_calls_that_have_frames(threads, expected):
     ("line", "expected"),
     [
         ("comm.Allreduce(a, b)", "allreduce"),
+        ("row.Gatherv(part, whole)", "gatherv"),
+        ("parent.send(result, dest=0)", "send"),
+        ("half = comm.Split(rank % 2)", "split"),
+        ("file.Write_at_all(offset, data)", "write_at_all"),
+        ("MPI.Finalize()", "exit"),
+        ("data = connection.recv(4096)", ""),
         ("x = MPI.COMM_WORLD.recv(source=0)", "recv"),
         ("c.Barrier()", "barrier"),
         ("handle.wait()", "wait"),

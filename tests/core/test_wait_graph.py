@@ -251,6 +251,33 @@ def test_a_rank_that_may_be_waiting_is_not_blamed_while_another_works(third, cul
     assert found.culprits == names(culprits)
 
 
+@pytest.mark.parametrize(
+    ("calls", "culprits"),
+    [
+        ("barrier recv recv", [0]),
+        ("gather exit exit", [0]),
+        ("recv exit", [1]),
+        ("recv exit barrier", [1]),
+        ("recv exit exit", []),
+        ("send recv recv", []),
+        ("barrier wait wait", []),
+    ],
+)
+def test_of_ranks_that_all_wait_the_odd_one_is_named_unless_it_waits_for_a_message(calls, culprits):
+    def seen(call):
+        stands = {"call": call, "seen_at": 1000.0, "since": 900.0, "patience": 20.0}
+        if call == "exit":
+            return Sighting(doing=Doing.STILL, polls=True, **stands)
+        return Sighting(doing=Doing.WAITING, location="a.py:8", deadline=60.0, **stands)
+
+    uncounted = {"expects_progress": False, "progress_at": None, "position": Position(), "started_at": 0.0}
+    sightings = list(map(seen, calls.split()))
+    ranks = [standing_rank(n, len(sightings), one, **uncounted) for n, one in enumerate(sightings)]
+    found = diagnose(ranks, now=5.0)
+    assert (found.state, found.culprits) == ("stalled", names(culprits))
+    assert culprits or "a.py:8" in found.summary
+
+
 def test_a_tie_between_two_calls_gives_both_lines():
     places = [("allreduce", "a.py:9"), ("recv", "a.py:8"), ("allreduce", "a.py:9")]
     found = diagnose([standing_rank(n, 3, stacks(*place)) for n, place in enumerate(places)])

@@ -161,6 +161,27 @@ def test_a_long_lived_child_that_dies_has_a_row_until_the_next_takes_it(lab):
     sidecar.wait_for("api.sleep", "healthy", restarts=1)
 
 
+@pytest.mark.slow
+def test_a_parent_that_stands_still_after_its_childs_death_waits_for_that_child(lab):
+    source = """
+        items = multiprocessing.Queue()
+        producer = multiprocessing.Process(target=time.sleep, args=(999,))
+        producer.start()
+        busy()
+        while not os.path.exists("seen"):
+            time.sleep(0.05)
+        busy(2)
+        os.kill(producer.pid, 9)
+        while True:
+            items.get()
+    """
+    sidecar = run(lab, "--name", "api", "--", *script(lab, source)[0])
+    sidecar.wait_for("api", "healthy", coverage="outside")
+    (lab.folder / "seen").touch()
+    (child,) = sidecar.wait_for("api", "waiting")["waiting_for"]
+    sidecar.wait_for(child, "crashed")
+
+
 def test_an_orphan_of_the_command_is_watched_and_the_sidecars_own_helpers_are_not(lab):
     command, line = script(lab, HANGS["one lock twice"].source)
     sidecar = run(

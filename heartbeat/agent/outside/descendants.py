@@ -75,6 +75,7 @@ class Descendants:
         self.wake: Callable[[], None] = lambda: None
         self.listed_pids: frozenset[int] = frozenset()  # Of all listed workers, also those that have ended.
         self.launchers: set[str] = set()  # The workers beneath which ranks were listed at the last poll.
+        self.lost: Mapping[str, tuple[str, ...]] = {}  # By worker, the rows of its children that have died.
         self._short = short
         self._lock = threading.Lock()  # Only for `_rows`, and never held during a reading.
         self._rows: dict[str, _Row] = {}
@@ -138,6 +139,11 @@ class Descendants:
         self._spawned = {one: known for one, known in self._spawned.items() if one in present}
         self._offered &= present
         self._deaths = {one: death for one, death in self._deaths.items() if death.worker in reader.families}
+        listed = [death for death in self._deaths.values() if death.listed]
+        self.lost = {
+            worker: tuple(_incarnation(death.child) for death in listed if death.worker == worker)
+            for worker in {death.worker for death in listed}
+        }
         for one in self._pidfds.keys() - present:
             os.close(self._pidfds.pop(one))
 
@@ -223,7 +229,7 @@ class Descendants:
             except UsageError:  # It has just ended.
                 return
             source.start(self.wake)
-        incarnation = f"pid-{one.pid}-{one.stat.born}"
+        incarnation = _incarnation(one)
         seen = replace(
             seen, incarnation=incarnation, pid=one.pid, started_at=one.born_at, parent=parent.incarnation
         )
@@ -277,6 +283,10 @@ class Descendants:
             code = process_state.returncode_of(child.pid, self._pidfds.get(child))
             if code and not any(code in (-number, 128 + number) for number in _REQUESTS):
                 self._deaths[child] = _Death(worker, child, process_state.ending_of(code, now))
+
+
+def _incarnation(process: FollowedProcess) -> str:
+    return f"pid-{process.pid}-{process.stat.born}"
 
 
 def _identity_of(pid: int) -> _Identity:

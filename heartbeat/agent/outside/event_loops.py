@@ -34,6 +34,9 @@ def read_event_loop(thread: Thread, wait: Wait, process: Process, snapshot: Snap
             )
     if not dormant or any(task.place.spot is Spot.FOR_WORK for task in tasks):
         return Reading(Mode.RESTS)
+    if ends and all(end.left_behind for end in ends) and not first.heads_loop:
+        what = "waiting for the end of a command's output, which a daemon that it has left behind keeps open"
+        return awaits_reply(ends[0], what)._replace(location=first.location)
     if first.spot is Spot.HELPERS and process.children:
         return for_helpers(first, process, "waiting for a child")._replace(location=first.location)
     if not ends and thread.place and thread.place.spot is Spot.LOOP:

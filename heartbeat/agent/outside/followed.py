@@ -86,7 +86,7 @@ class FollowedThread:
         )
         self.stack: Hashable = None
         self.stack_at = now
-        self.activity: Hashable = None  # Its counts of faults and writes when that stack was read.
+        self.activity = -1.0, -1.0  # Its counts of faults and writes when that stack was read.
         self.traces: deque[Trace] = deque(maxlen=_STACKS_KEPT)
 
     @property

@@ -19,6 +19,7 @@ _TERMINAL = re.compile(r"/dev/(?:pts/|tty|ptmx|console)")
 _IN_A_FIFO = re.compile(r"pipe|fifo|partner|poll|select")
 _MOST_LINKS = 50_000  # Descriptors that one search of the host reads.
 _MOST_STRANGERS = 8
+_FEW_ENDS = 8  # An event loop that waits on more has other business than the output of one command.
 
 Descriptors = Mapping[int, str]
 
@@ -80,6 +81,10 @@ class Holders:
             self._end(pid, thread, number, writing, search and call.call is Call.IO)
             for number, writing in numbers
         ]
+        if search and call.call is Call.EVENTS and call.timeout is None and len(ends) <= _FEW_ENDS:
+            ends = [
+                self._if_left_behind(end, pid, number) for end, (number, _) in zip(ends, numbers, strict=True)
+            ]
         if search and call.verb == "reading" and [end.holders for end in ends] == [(pid,)]:
             ends = [replace(ends[0], holders=(pid, *self._other_writers(pid, numbers[0][0])))]
         if call.path:
@@ -159,6 +164,17 @@ class Holders:
         if peer not in self._taken or self._taken[peer][0] != taken:
             self._taken[peer] = taken, self._now
         return max(self._now - self._taken[peer][1], 1e-3)
+
+    def _if_left_behind(self, end: End, pid: int, number: int) -> End:
+        """For an event loop that reads a command's output. Node does that through a pair of sockets."""
+        target = self._descriptors[pid].get(number, "")
+        if (found := self.sockets(pid).get(target)) and found.peer and not (found.remote or found.local):
+            target = f"socket:[{found.peer}]"
+        elif end.thing is not Thing.PIPE:
+            return end
+        writers = end.holders or (self._search(target, True, key=f"{target} anywhere") if number > 2 else ())
+        left_behind = number > 2 and self._are_its_daemons(writers, pid, number)
+        return replace(end, holders=writers, left_behind=True) if left_behind else end
 
     def _are_its_daemons(self, writers: Collection[int], pid: int, number: int) -> bool:
         """Whether all that write to the pipe are left over from a command of the reader's own job, which has ended.

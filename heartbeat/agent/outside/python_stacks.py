@@ -25,6 +25,7 @@ _STARTS_WITHIN = 1.0
 _LONGEST_RETRY = 60.0
 _LONGEST_POLL = 10.0
 _MOST_PLACES = 256
+_STRAY_FAULTS = 64
 _CHATTER = 500  # Bytes a second over sockets. A job that stands still may still send keep-alives.
 _POLLING = (*DELEGATING, Spot.FILE_LOCK, Spot.PEERS, Spot.PATTERN, Spot.SUBTASKS, Spot.REPLY, Spot.GET)
 _VALID_FOR = 45.0  # The place of a thread that has run since, if it polls there.
@@ -209,7 +210,10 @@ class PythonStacks:
             and (before.spot, before.location) == (place.spot, place.location)
         )
         same = thread.stack == stack.frames or bool(spins) or (asks and thread.stack is not None)
-        moved = activity != thread.activity or bool(usage and usage.sent + usage.received > _CHATTER)
+        # The kernel moves pages about now and then, so a rank that only spins in a collective has a few faults too.
+        stray = _STRAY_FAULTS if place.spot is Spot.PEERS else 0
+        changed = activity[1] != thread.activity[1] or abs(activity[0] - thread.activity[0]) > stray
+        moved = changed or bool(usage and usage.sent + usage.received > _CHATTER)
         if not same or (moved and place.spot not in (Spot.FILE_LOCK, Spot.SUBTASKS)):
             thread.there_since = None
         elif thread.there_since is None:

@@ -7,57 +7,62 @@ from heartbeat.agent.outside.waits import Mode
 from heartbeat.agent.outside.worker import Worker
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.stance import Sighting
+from heartbeat.core.model.waits import EXIT
 
 _POLLS_WITHIN = 6.0
 
 
 def in_a_call_to_peers(worker: Worker) -> Sighting | None:
+    """For a rank that waits in a collective, for a message, or for the others to end."""
     subject, lead, patience = worker.subject, worker.lead, worker.patience
     thread, place = lead.thread, lead.thread.place
     if subject.lockstep and thread.flits:
         return Sighting(doing=Doing.WORKING, what="it goes in and out of calls to its peers")
-    if subject.lockstep and place and place.spot is Spot.PEERS:
-        since = lead.stands_since
-        if not subject.counted and (since is None or _library_works(lead.process)):
-            return Sighting(doing=Doing.WORKING, what=f"it is in {place.call}")
-        return Sighting(
-            doing=Doing.WAITING,
-            call=place.call,
-            what=f"it waits in {place.call}",
-            location=place.location,
-            since=since,
-            deadline=patience.in_view if thread.parked and subject.whole_job else patience.alone,
-            patience=patience.awaited,
-        )
-    return None
+    if not (subject.lockstep and place and place.spot is Spot.PEERS):
+        return None
+    since = lead.stands_since
+    if not subject.counted and (since is None or _library_works(lead.process)):
+        return Sighting(doing=Doing.WORKING, what=f"it is in {place.call}")
+    if place.call == EXIT:
+        return _has_left(worker, "it has called MPI.Finalize", since, place.location)
+    return Sighting(
+        doing=Doing.WAITING,
+        call=place.call,
+        what=f"it waits in {place.call}",
+        location=place.location,
+        since=since,
+        deadline=patience.in_view if thread.parked and subject.whole_job else patience.alone,
+        patience=patience.awaited,
+    )
 
 
 def awaited(worker: Worker) -> Sighting | None:
-    """For a rank that is well by itself. Its peers may be waiting for it, and then it has to do better."""
+    """For a rank that would be well if it ran alone. Its peers may be waiting for it, and then it has to be at work.
+
+    The sighting has no deadline of its own, only a `patience`: the core holds it against that if peers do wait.
+    """
     lead, patience = worker.lead, worker.patience
-    reading, wait = lead.reading, lead.thread.wait
+    thread, reading, wait = lead.thread, lead.reading, lead.thread.wait
     if left := next(filter(None, (process.left_python_at for process in worker.family[:2])), None):
-        what = "its Python has ended and its process has not, as after an exception under MPI"
-        # MPI has a rank that has finished wait there for the others, so it is at fault only if none of them goes on.
-        return Sighting(doing=Doing.STILL, what=what, since=left, polls=True, patience=patience.awaited)
-    since = lead.since if lead.thread.parked and reading.mode is not Mode.RUNS else lead.thread.there_since
-    if wait and lead.thread.parked and reading.mode is Mode.RUNS:
-        # With a timeout it may be between two rounds of polling. With none it waits at a debugger's prompt.
-        since = lead.thread.there_since if wait.timeout is not None else lead.since
-    modes = worker.graph.reach(lead).modes if reading.mode is Mode.HELD else {reading.mode}
+        return _has_left(
+            worker, "its Python has ended and its process has not, as after an exception under MPI", left
+        )
+    since = _at_one_place_since(lead)
+    held = reading.mode is Mode.HELD
+    modes = worker.graph.reach(lead).modes if held else {reading.mode}
     waits_for_work = not modes.isdisjoint({Mode.RESTS, Mode.IDLE, Mode.UNREAD}) and Mode.WORKS not in modes
-    helped = reading.mode is Mode.HELD and Mode.RUNS in modes
-    if since is None or lead.thread.place is None or waits_for_work or helped or worker.sign(lead):
+    helped = held and Mode.RUNS in modes
+    if since is None or thread.place is None or waits_for_work or helped or worker.sign(lead):
         return None
-    if wait is None and (lead.thread.place.rounds is Rounds.COUNTS or lead.thread.usage.starved):
-        return None  # Stacks that stay at one line do not show that it spins.
-    blamed = blame(lead, worker.graph.reach(lead)) if reading.mode is Mode.HELD else lead
-    parked = lead.thread.parked or reading.mode is Mode.HELD
-    allowed = patience.awaited if parked and Mode.WORKS not in modes else patience.alone
+    if wait is None and (thread.place.rounds is Rounds.COUNTS or thread.usage.starved):
+        return None  # It computes, or would if it had a core. That its stacks stay at one line shows no hang.
+    blamed = blame(lead, worker.graph.reach(lead)) if held else lead
+    allowed = patience.awaited if (thread.parked or held) and Mode.WORKS not in modes else patience.alone
     if reading.mode is Mode.RUNS and (wait is None or wait.call is Call.SLEEP or wait.timeout is not None):
-        if wait and lead.thread.place.rounds is Rounds.WORKS:
+        # It goes round a loop of its own, and the loop's source tells what for.
+        if wait and thread.place.rounds is Rounds.WORKS:
             return None
-        checks = lead.thread.place.rounds is Rounds.CHECKS and not lead.thread.usage.busy
+        checks = thread.place.rounds is Rounds.CHECKS and not thread.usage.busy
         allowed = patience.polling if checks else patience.alone
     return Sighting(
         doing=Doing.STILL,
@@ -66,6 +71,30 @@ def awaited(worker: Worker) -> Sighting | None:
         since=since,
         polls=polls(lead, worker.snapshot.now),
         patience=allowed,
+    )
+
+
+def _has_left(worker: Worker, what: str, since: float | None, location: str = "") -> Sighting:
+    """MPI keeps a rank that has finished waiting for the others, so it is at fault only if none of them goes on."""
+    return Sighting(
+        doing=Doing.STILL,
+        call=EXIT,
+        what=what,
+        location=location,
+        since=since,
+        polls=True,
+        patience=worker.patience.awaited,
+    )
+
+
+def _at_one_place_since(lead: Node) -> float | None:
+    """A thread in a short, timed wait may be between two rounds of a loop. Only its stacks tell that it stays there."""
+    thread = lead.thread
+    untimed = thread.wait is not None and thread.wait.timeout is None  # As at a debugger's prompt.
+    return (
+        lead.since
+        if thread.parked and (untimed or lead.reading.mode is not Mode.RUNS)
+        else thread.there_since
     )
 
 

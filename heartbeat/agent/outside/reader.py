@@ -199,7 +199,7 @@ class Reader:
         held = {
             pid
             for wait in waits
-            if wait and wait.call in (Call.IO, Call.FILE_LOCK, Call.SLEEP)
+            if wait and (wait.call is not Call.EVENTS or any(end.left_behind for end in wait.ends))
             for pid in (*wait.holders, *(pid for end in wait.ends for pid in end.holders))
         }
         # A stranger's children may do its work, as beneath `flock FILE COMMAND`.

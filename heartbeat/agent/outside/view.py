@@ -242,6 +242,10 @@ class OutsideView:
             threads = [thread for stacks in every[:PROCESSES] for thread in stacks.threads]
             location = sighting.location or locate(threads, first.process.pid, lead.id if lead else 0)
             sighting = Sighting(pending=True) if unread else replace(sighting, location=location)
+        # A worker that stands still after the death of its child is taken to be waiting for that child.
+        if sighting.doing is Doing.STILL and sighting.standstill is not Standstill.DEADLOCK:
+            lost = self.descendants.lost.get(subject.incarnation, ())
+            sighting = replace(sighting, holders=sighting.holders or lost)
         # A start that is worked out from an age differs a little at each look, which monitors need not hear of.
         since, (_, last) = sighting.since, self._sighted.get(subject.incarnation) or (subject, Sighting())
         if since is not None and last.since is not None and abs(since - last.since) < _CLOSE_EVERY:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from heartbeat.agent.stacks.location import is_ours, is_users, own_threads
 from heartbeat.core.model.stacks import Frame, Thread
-from heartbeat.core.model.waits import DEVICE, POINT_TO_POINT
+from heartbeat.core.model.waits import DEVICE, EXIT, POINT_TO_POINT
 
 _C10D = "/torch/distributed/distributed_c10d.py"
 _ADAPTERS_THREAD = "/heartbeat/instrument/timer.py"  # It calls into torch, but does none of the job's work.
@@ -34,10 +34,13 @@ _FILES = [
 _PASSES_ON = re.compile(r"/torch/(_ops|_tensor|_compile|_dynamo/eval_frame|utils/_python_dispatch)\.py")
 _BLOCKS_ON_A_THREAD = re.compile(r"/(threading|queue|concurrent/futures/_base)\.py$")
 # A call into C leaves no frame of its own, so these are looked for in the text of the innermost line.
+# mpi4py's calls are known by a communicator's usual names, by a name that only MPI uses, or by an argument's name.
+_MPI_ALONE = r"barrier|bcast|allreduce|allgatherv?|alltoall[vw]?|sendrecv(?:_replace)?"
+_MPI_CALLS = rf"{_MPI_ALONE}|reduce(?:_scatter\w*)?|gatherv?|scatterv?|(?:ex)?scan|[sb]?send|recv|m?probe"
 _MPI = re.compile(
-    r"(?:comm|world|cart)\w*\.(barrier|bcast|(?:all)?(?:reduce|gather)v?|scatterv?|alltoall[vw]?|reduce_scatter"
-    r"|s?send|recv|sendrecv|probe)\(|\.(barrier|bcast|allreduce|allgatherv?|alltoall[vw]?|sendrecv)\(",
-    re.IGNORECASE,
+    rf"(?i:(?:comm|world|cart)\w*\.({_MPI_CALLS})\(|\.({_MPI_ALONE})\()"
+    rf"|\.(?=[A-Z]|\w+\(.*\b(?:root|dest|source)=)((?i:{_MPI_CALLS}))\("
+    r"|\.(Split|Dup|Create_cart|Fence|(?:Read|Write)(?:_at)?_all)\(|\bMPI\.(Finalize|File\.Open)\("
 )
 _HANDLE = re.compile(r"\.(wait|Wait|[Ww]ait(all|any|some))\(")
 _SYNCHRONIZES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize|cuda|to|block_until_ready)\(")
@@ -80,8 +83,10 @@ def _call(thread: Thread, source: Callable[[int, Frame], str]) -> str:
             return name
     line = source(thread.pid, frames[0])
     if mpi := _MPI.search(line):
-        name = (mpi[1] or mpi[2]).lower()
-        return "recv" if "recv" in name or name == "probe" else "send" if "send" in name else name
+        name = next(filter(None, mpi.groups())).lower()
+        if name == "finalize":
+            return EXIT
+        return "recv" if "recv" in name or "probe" in name else "send" if "send" in name else name
     if "_c10d_functional." in line:
         return "a collective"  # In code that the compiler wrote.
     if _HANDLE.search(line) and is_users(frames[0]):

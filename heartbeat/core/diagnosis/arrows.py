@@ -20,7 +20,7 @@ from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
-from heartbeat.core.model.waits import DEVICE, PEERS, POINT_TO_POINT, STEPS, UNKNOWN, UNNAMED, Channel
+from heartbeat.core.model.waits import DEVICE, EXIT, PEERS, POINT_TO_POINT, STEPS, UNKNOWN, UNNAMED, Channel
 
 # These two keep the cost linear, whatever the ranks report. No real job comes near them.
 _MOST_WAITS = 16  # In one channel.
@@ -48,7 +48,7 @@ def _waits(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
     free: list[Member] = []
     for rank in with_breaks(ranks):
         if rank.name not in counted:
-            call = rank.stance.call and not rank.stance.holders
+            call = rank.stance.call not in ("", EXIT) and not rank.stance.holders
             (blocked if call and _takes_part(rank) else free).append(rank)
     # A device with no operation unfinished may be busy with work of its own. It may also be in a collective that no
     # channel counts, as in a CUDA graph, which is the likelier reason when a few other ranks are not blocked at all.
@@ -59,8 +59,10 @@ def _waits(ranks: Sequence[Member], busy: str = "") -> list[Wait]:
     if any(rank.stance.doing is Doing.WORKING and rank.stance.overdue for rank in living):
         # It goes in and out of calls, so where each rank happens to be says nothing.
         return [*waits, Wait(blocked)]
-    if not free:
-        return [*waits, *_by_call(blocked)]
+    # If most ranks have come to their end, it is the others that differ from the rest.
+    most_left = blocked and 2 * len(free) > len(ranks) and all(rank.stance.call == EXIT for rank in free)
+    if not free or most_left:
+        return [*waits, *_by_call([*blocked, *free])]
     if blocked and 2 * len(living) <= len(ranks):
         return [*waits, Wait(blocked, living or free)]
     if not waits and (behind := _behind(free, len(ranks)) or _polled_for(ranks)):
@@ -192,11 +194,15 @@ def _differ(one: Channel, other: Channel | Wait) -> bool:
 
 
 def _by_call(blocked: list[Member]) -> list[Wait]:
-    """Every rank waits. If they are blocked in two different collectives, each side waits for the other."""
+    """Every rank waits. If they are blocked in two different calls, each side waits for the other.
+
+    A few ranks that wait for a message may as well be the victims of a sender among the many, so that is a tie.
+    """
     calls: dict[str, list[Member]] = {}
     for rank in blocked:
         calls.setdefault(rank.stance.call, []).append(rank)
-    if len(calls) != 2 or not calls.keys().isdisjoint({PEERS, DEVICE, *POINT_TO_POINT}):
+    fewest = min(calls, key=lambda call: (len(calls[call]), call not in POINT_TO_POINT), default="")
+    if len(calls) != 2 or fewest in POINT_TO_POINT or not calls.keys().isdisjoint({PEERS, DEVICE, "wait"}):
         return [Wait(blocked)]
     sides = list(calls.items())
     return [

@@ -9,7 +9,7 @@ from heartbeat.core.model.coverage import Coverage
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import ENDED, TABLE, State
 from heartbeat.core.model.verdict import Finding, Member, Slowdown
-from heartbeat.core.model.waits import POINT_TO_POINT
+from heartbeat.core.model.waits import EXIT, POINT_TO_POINT
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.text import count, fold, natural, printable
 
@@ -94,10 +94,14 @@ def tie(ranks: Sequence[Member]) -> str:
     for rank in ranks:
         places.setdefault((rank.stance.call, rank.report.location), []).append(rank.name)
     messages = any(call in POINT_TO_POINT for call, _ in places)
-    if not messages or len(places) > _MOST_TOLD or not all(call and line for call, line in places):
+    if (
+        not messages
+        or len(places) > _MOST_TOLD
+        or not all(call == EXIT or (call and line) for call, line in places)
+    ):
         return "the evidence ties"
     sides = sorted(places.items(), key=lambda side: (len(side[1]), side[0]))
-    told = (f"{fold(names, 4)} in {call} at {line}" for (call, line), names in sides)
+    told = (f"{fold(names, 4)} in {call}" + (line and f" at {line}") for (call, line), names in sides)
     return f"with {' and '.join(told)}, the evidence ties"
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 # What a rank can be blocked in, where the call itself has no name. Any other text is the name of a call to peers.
 PEERS = "peers"  # Some call that waits for other ranks.
 DEVICE = "device"  # Its GPU, which may in turn wait for other ranks.
+EXIT = "exit"  # Its program has ended, and it stays until its peers end too.
 
 # Calls in which the two sides of one operation differ. "wait" is on the handle of any operation.
 POINT_TO_POINT = frozenset({"send", "recv", "wait"})

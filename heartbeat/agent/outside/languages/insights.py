@@ -8,7 +8,7 @@ from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.languages.executables import Executable
 from heartbeat.agent.outside.languages.goroutines import Goroutines
-from heartbeat.agent.outside.languages.scripts import SHELLS, FollowedScript
+from heartbeat.agent.outside.languages.scripts import SHELLS, FollowedScript, command_awaiting_input
 
 _STARTS_WITHIN = 1.0  # Most processes that a script starts have ended by this age, and are not worth reading.
 _LEAST_THREADS_OF_GO = 3
@@ -33,6 +33,8 @@ class Insights:
                 self._followers[one] = one.program, _follower_for(one)
             if follower := self._followers[one][1]:
                 one.insight = follower.insight(family, now)
+            elif one.threads[one.pid].settled and one.stat.threads == 1:
+                one.insight = command_awaiting_input(one, family)
 
     def keep(self, present: Collection[FollowedProcess]) -> None:
         self._followers = {one: known for one, known in self._followers.items() if one in present}

@@ -19,7 +19,7 @@ from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.languages.executables import Executable, memory_of, text_at
 from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
-from heartbeat.agent.outside.snapshot import End, Insight, Thing, Usage
+from heartbeat.agent.outside.snapshot import End, Insight, Spot, Thing, Usage
 from heartbeat.core.text import printable, private
 
 SHELLS = frozenset({"bash", "dash", "sh", "ash", "busybox", "ksh", "mksh", "zsh"})
@@ -191,6 +191,35 @@ class FollowedScript:
                     for_input=True,
                 )
         return None
+
+
+def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedProcess]) -> Insight | None:
+    """The same for a command that a Python program runs, and whose output that will read only at its end."""
+    by_pid = {one.pid: one for one in family}
+    caller = by_pid.get(command.stat.parent)
+    if caller and os.path.basename(caller.program) in SHELLS:
+        caller = by_pid.get(caller.stat.parent)
+    if not (
+        caller
+        and caller.active
+        and any(t.place and t.place.spot is Spot.HELPERS for t in caller.threads.values())
+    ):
+        return None
+    output = command.descriptors.get(1, "")
+    captured = (
+        output.startswith("pipe:")
+        and output != caller.descriptors.get(1)
+        and output in caller.descriptors.values()
+    )
+    end = _awaited_input(command, caller) if captured else None
+    if end is None or (end.thing is Thing.FIFO and end.name != caller.descriptors.get(0)):
+        return None
+    source = end.shown if end.thing is Thing.TERMINAL else "the standard input that it has inherited"
+    feeders = tuple(pid for pid in end.holders if pid in by_pid)
+    since = command.threads[command.pid].ran_at
+    return Insight(
+        f"waiting for input from {source}", since, may_be_slow=True, helpers=feeders, for_input=True
+    )
 
 
 def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | None:

@@ -1,0 +1,35 @@
+"""Python programs whose command never ends its output, and twins that are well."""
+
+import subprocess
+
+from heartbeat.core.text import revealed
+from tests.outside.watch import Watch, script
+
+AWAITS = """
+async def main():
+    await asyncio.sleep(0.1)
+    hook = await asyncio.create_subprocess_shell({command!r}, stdout=subprocess.PIPE)
+    await hook.communicate()  # here
+asyncio.run(main())
+"""
+PROGRAMS = {
+    "daemon": (AWAITS.format(command="tail -f /dev/null &"), "left behind"),
+    "stdin": ("busy()\nsubprocess.run(['grep', 'x'], capture_output=True)  # here", "that it has inherited"),
+    "slow": (AWAITS.format(command="sleep 300"), ""),
+    "filter": ("busy()\nsubprocess.run(['grep', 'x'])", ""),
+}
+
+
+def test_a_command_that_inherits_input_or_leaves_a_daemon_holds_up_its_caller(lab):
+    scripts = {name: script(lab, source, name) for name, (source, _) in PROGRAMS.items()}
+    pids = {name: lab.spawn(*command, stdin=subprocess.PIPE).pid for name, (command, _) in scripts.items()}
+
+    def is_right(name, seen):
+        if words := PROGRAMS[name][1]:
+            return (seen.standstill, seen.location) == ("task", scripts[name][1]) and words in revealed(
+                seen.what
+            )
+        return seen.doing == "resting" and not seen.deadline
+
+    with Watch(pids) as watch:
+        watch.until(is_right)
