@@ -61,7 +61,9 @@ class Pace:
         while len(samples) > _FEWEST_SAMPLES and samples[1].at < at - _WINDOW:
             samples.popleft()
         if split and at - self._split_at >= 1.0:
-            if len(splits := [sample.split for sample in samples if sample.split]) >= _FEWEST_SAMPLES:
+            # Beyond the fewest, the oldest sample is kept only to give the rate a start before the window.
+            recent = list(samples)[1:] if len(samples) > _FEWEST_SAMPLES else samples
+            if len(splits := [sample.split for sample in recent if sample.split]) >= _FEWEST_SAMPLES:
                 # Medians, so that one checkpoint does not make its rank look slow.
                 self._split_at = at
                 self.compute_seconds = lower_median([compute for compute, _ in splits])

@@ -77,7 +77,7 @@ class Timer:
             silence, thread = self._time(activity, look), activity.thread or seen.pid
             if silence.seconds >= LEAD and not with_peers and self._may_be_working(silence, seen):
                 self.doubts.append(thread)
-                silence = self._allow_for_work(silence, before.get(key), look.sighting.work.get(thread, ""))
+                silence = self._allow_for_work(silence, before.get(key), thread, look)
             self._latest[key] = silence
             if key not in self._longest or silence.seconds >= self._longest[key][0].seconds:
                 self._longest[key] = silence, with_peers
@@ -147,8 +147,7 @@ class Timer:
         if silence.basis is Basis.DECLARED or activity.idle or seen.stopped or not seen.pid:
             return False
         if silence.basis is Basis.LEARNED:
-            # Look in any unusually long pause. Otherwise we would learn it as normal, and the deadline would only grow.
-            near = silence.seconds >= min(silence.deadline - LEAD, RARE * _mean_gap(activity, seen))
+            near = silence.seconds >= silence.deadline - LEAD or _is_unusual(silence, seen)
         else:
             # The start-up timeout can end a worker, so a lull just before it runs out must not decide. A rank can
             # be held to a shorter deadline by the peers that wait for it.
@@ -161,10 +160,12 @@ class Timer:
         sharing = sum(other.thread == activity.thread for other in seen.activities) > 1
         return not sharing and not (on_main and others_went_on)
 
-    def _allow_for_work(self, silence: Silence, before: Silence | None, sign: str) -> Silence:
+    def _allow_for_work(self, silence: Silence, before: Silence | None, thread: int, look: Look) -> Silence:
         """A thread that is plainly working is not overdue, and the start-up timeout counts from when it last was."""
         before = before if before and before.doubted and before.began == silence.began else None
-        if sign and before and silence.seconds > min(SHORTEST_DEADLINE, silence.deadline):
+        usual = silence.basis is Basis.LEARNED and not _is_unusual(silence, look.seen)
+        matters = silence.overdue if usual else silence.seconds > min(SHORTEST_DEADLINE, silence.deadline)
+        if before and matters and (sign := look.sighting.work.get(thread)):
             silence = silence._replace(doing=Doing.WORKING, work=sign, worked=silence.seconds)
         elif before:
             silence = silence._replace(worked=before.worked)
@@ -220,6 +221,15 @@ def _has_open_operation(seen: Observation) -> bool:
     """Such a rank may spin at full speed while it waits, and its library may move bytes. Neither is work."""
     waits = seen.waits
     return waits is not None and (waits.blocked == PEERS or any(side.is_open for side in waits.channels))
+
+
+def _is_unusual(silence: Silence, seen: Observation) -> bool:
+    """Whether this pause is far longer than its phase's usual ones.
+
+    We look for signs of work in such a pause even within its deadline. Otherwise we would learn it as normal, and
+    the deadline would only ever grow.
+    """
+    return silence.seconds > RARE * _mean_gap(silence.activity, seen)
 
 
 def _mean_gap(activity: Activity, seen: Observation) -> float:
