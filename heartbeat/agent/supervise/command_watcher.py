@@ -9,8 +9,9 @@ from typing import Protocol, runtime_checkable
 
 from heartbeat.agent.agent import Agent
 from heartbeat.agent.sources.command import CommandSource
-from heartbeat.agent.supervise.supervisor import Outcome, Supervisor, Watcher
+from heartbeat.agent.supervise.supervisor import Supervisor
 from heartbeat.agent.supervise.termination import Stage
+from heartbeat.agent.supervise.watcher import Outcome, Watcher
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, STUCK, Flag

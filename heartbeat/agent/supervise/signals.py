@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from heartbeat.agent.supervise.launch import inheritable_descriptors
 from heartbeat.core.errors import UsageError
 from heartbeat.core.text import quote
 
@@ -108,7 +109,9 @@ class GroupSignals:
                 return
             end, self._helper_stdin = os.pipe()
             quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
-            actions = [(os.POSIX_SPAWN_DUP2, end, 0), *quiet]
+            # It must not keep open a pipe or a lock that is meant for the command.
+            closed = [(os.POSIX_SPAWN_CLOSE, number) for number in inheritable_descriptors() if number > 2]
+            actions = [(os.POSIX_SPAWN_DUP2, end, 0), *quiet, *closed]
             try:
                 self.pid = os.posix_spawnp(
                     "cat", ["cat"], {}, file_actions=actions, setsigmask=signal.valid_signals()

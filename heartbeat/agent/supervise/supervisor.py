@@ -9,9 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+from collections.abc import Callable
 
 from heartbeat.agent.supervise.launch import Launch, adopt_orphans
 from heartbeat.agent.supervise.process_tree import ProcessTree, descendants, handles
@@ -25,8 +23,9 @@ from heartbeat.agent.supervise.signals import (
 )
 from heartbeat.agent.supervise.stopping import EVIDENCE_WAIT, UNHEARD
 from heartbeat.agent.supervise.termination import STEP, Stage, Termination
+from heartbeat.agent.supervise.watcher import Outcome, Watcher
 from heartbeat.core.parsing.durations import spell
-from heartbeat.core.policy.restarts import OnStall, Reach, Restarts
+from heartbeat.core.policy.restarts import OnStall, Restarts
 from heartbeat.core.text import count
 from heartbeat.system.logs import Repeats
 from heartbeat.system.resources import reserve_descriptors
@@ -38,52 +37,6 @@ _SUSPENDS_WITHIN = 5.0
 _WORD_WITHIN = 10.0  # The time for another host's decision to come by way of the monitor.
 _ANSWER_WITHIN = 5.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-
-
-class Outcome(NamedTuple):
-    """What the workers showed of a start that has ended."""
-
-    reach: Reach
-    held_up_by_peers: bool  # Its ranks were waiting for other hosts, or lost their connections to them.
-
-
-class Watcher:
-    """Is told of the command's life. This one does nothing, for when the monitoring could not start."""
-
-    def outputs(self) -> Sequence[int]:
-        """Descriptors to replace the next start's stdout and stderr."""
-        return ()
-
-    def started(self, pid: int) -> None: ...
-    def ended(self, returncode: int, stall: str) -> None: ...
-    def reaped(self, pid: int, returncode: int) -> None: ...
-    def note(self, action: str) -> None: ...
-
-    def forcing(self, stage: Stage) -> None:
-        """The processes that are left are about to be signalled."""
-
-    def unkillable(self, survivors: str) -> None:
-        """Processes of the last start hold up the next one. Empty once they are gone."""
-
-    def signalled(self, reason: str, grace: float) -> None:
-        """A signal says that all should stop. The grace is infinite if we only passed the signal on."""
-
-    def interrupted(self, reason: str, seconds: float, number: int) -> None:
-        """A signal may end them within that time, or may not."""
-
-    def busy(self) -> bool:
-        """Whether any worker is still alive."""
-        return False
-
-    def is_unheard(self) -> Future[bool] | None:
-        """Whether no worker hears that it should stop."""
-        return None
-
-    def save_evidence(self) -> Future[None] | None:
-        return None
-
-    def outcome(self) -> Future[Outcome] | None:
-        return None
 
 
 class Supervisor:
@@ -172,15 +125,15 @@ class Supervisor:
         reserve_descriptors()
         outputs = self.watcher.outputs()
         self._stall, self._stopped, self._last_interrupt = "", False, 0
-        # These came before there was a command to share them.
-        self._pending_at_start = set(signal.sigpending())
+        if not self._group_signals.pid:
+            self._group_signals.start()
         self.pid = self._launch.spawn(self._inbox.inherited_mask, outputs)
+        # These may have come before there was a command to share them, so they are passed on in any case.
+        self._pending_at_start = set(signal.sigpending())
         self._returncode, self._undecided = None, True
         self.watcher.started(self.pid)
         if not self._restarts.possible:
             self._launch.let_go(keep=(1, 2) if outputs else (2,))
-        if not self._group_signals.pid:
-            self._group_signals.start()
 
     def _supervise(self) -> int:
         """The exit status of this start. A fault of ours must not leave the command without its supervisor."""
