@@ -2,7 +2,7 @@
 
 import pytest
 
-from heartbeat.agent.outside.backlogs import Backlogs
+from heartbeat.agent.outside.backlogs import Backlogs, Written
 from heartbeat.agent.outside.sockets import Socket
 
 
@@ -67,8 +67,9 @@ def test_callers_that_leave_a_server_which_writes_nothing_were_not_answered():
             -1
         ]
 
-    assert after(lambda n: 500).since == 100
-    assert after(lambda n: 500 * n) is None and after(lambda n: None) is None
+    assert after(lambda n: Written(500 + 8 * n, n)).since == 100
+    assert after(lambda n: Written(500 * n, n)) is None and after(lambda n: None) is None
+    assert after(lambda n: Written(-500 * n, n)) is None
 
 
 def watch(arrivals, hold=999, seconds=200, others=None):

@@ -69,3 +69,11 @@ def test_a_stuck_command_is_shown_with_the_line_of_its_script():
     shell = process(parked(1, child(2)), insight=Insight(location="job.sh:7"))
     seen = see(shell, replace(process(parked(2, connection(silent_for=70.0))), name="curl"))
     assert (seen.location, seen.since) == ("job.sh:7", NOW - 70)
+
+
+def test_a_step_of_a_script_needs_its_answer_while_the_last_command_may_wait_for_work():
+    def doing(**insight):
+        asker = process(parked(2, connection(asked=True, silent_for=70.0)))
+        return see(process(parked(1, child(2)), insight=Insight(**insight)), asker).doing
+
+    assert (doing(in_step=True), doing()) == ("still", "unknown")

@@ -73,6 +73,8 @@ SCRIPTS = {
     "retries": "cd .\nuntil cat ready; do\n  sleep 0.3\ndone",
     "stdin": f"{WARM}grep pattern $EMPTY\necho after",
     "fifo": f"mkfifo reply; {WARM}read answer <reply\necho $answer",
+    "log": f"touch log; {WARM}tail -f log | grep -q started\necho after",
+    "follower": f"touch log; {WARM}tail -f log | grep started\necho after",
     "consumer": "while true; do\n  until cat job; do sleep 0.3; done\n  rm job\ndone",
     "filter": f"{WARM}grep pattern",
     "reader": f"{WARM}while read -r line; do echo $line; done\necho after",
@@ -81,6 +83,7 @@ SCRIPTS = {
 
 def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_seen_at_its_line(lab):
     stuck = {"retries": "retrying cat ready", "stdin": "from its standard input", "fifo": "input from reply"}
+    stuck["log"] = "a line that does not come"
     pids = {name: start(lab, name, source) for name, source in SCRIPTS.items()}
     pids["sh"], stuck["sh"] = start(lab, "sh", SCRIPTS["retries"], "sh"), stuck["retries"]
 

@@ -10,6 +10,7 @@ It is given the worker's sockets at each look, and reads nothing itself. Work ca
 
 import math
 from collections.abc import Collection, Hashable, Mapping
+from typing import NamedTuple
 
 from heartbeat.agent.outside.snapshot import Backlog
 from heartbeat.agent.outside.sockets import Socket
@@ -17,6 +18,7 @@ from heartbeat.core.text import count
 
 _UNANSWERED_FOR = 2.0  # A request that is younger than this is just being served.
 _LEAST_GONE = 5
+_WAKES_ITSELF_WITH = 8  # The bytes that an event loop writes in order to wake itself.
 _LEAST_ABANDONED = 2  # One caller that gave up may have been unusually impatient.
 _LASTING = 30.0  # By then a backlog is overdue, unless its requests may only be slow.
 # Requests pile up if they have come at this many different times, and were still coming this long after the first.
@@ -25,6 +27,13 @@ _NEXT_WITHIN = 20.0  # Until then, the next request is expected within this time
 _LONGEST_HOLD = 600.0  # A request that took longer was no long poll, and sets no example.
 
 Sockets = Mapping[str, Socket]  # By the text of their descriptors' links.
+
+
+class Written(NamedTuple):
+    """What a server has written since its start."""
+
+    size: float  # In bytes, without those that are known to have gone to its log.
+    calls: float
 
 
 class Backlogs:
@@ -38,7 +47,7 @@ class Backlogs:
         # By socket: how much had been taken from it, how much was queued, and since when nothing was taken.
         self._queues: dict[str, tuple[Hashable, int, float]] = {}
         self._asking: set[str] = set()
-        self._written, self._wrote_at = -math.inf, 0.0
+        self._written, self._wrote_at = Written(-math.inf, 0), 0.0
         self._gone = 0  # The callers that have left since the server last wrote.
 
     def note(
@@ -48,13 +57,13 @@ class Backlogs:
         attended: bool,
         consumed: Collection[str],
         now: float,
-        written: float | None = None,
+        written: Written | None = None,
     ) -> Backlog | None:
         """The most telling backlog, if there is any.
 
         `watched` are the sockets that a thread or an event loop waits on, and `consumed` the connections on which a
         thread is in the habit of waiting. `attended` says that a thread is waiting for callers now.
-        `written` grows with every answer of the server, where the kernel counts those.
+        `written` is given if the kernel counts the server's answers among its writes.
         """
         listeners = {key: one for key, one in sockets.items() if one.listens}
         doors = {one.door for one in listeners.values()}
@@ -97,14 +106,16 @@ class Backlogs:
                 found.append(Backlog(what, began, sure=key in self._accepted))
         return found
 
-    def _answers_nobody(self, accepted: Sockets, written: float | None, now: float) -> Backlog | None:
+    def _answers_nobody(self, accepted: Sockets, written: Written | None, now: float) -> Backlog | None:
         """For a server that closes a connection as soon as its caller gives up, so that no socket is left to tell."""
         if written is None:
             return None
-        self._gone += len(self._asking - accepted.keys())
-        if written > self._written:
-            self._wrote_at, self._gone = now, 0
+        size, calls = written.size - self._written.size, written.calls - self._written.calls
         self._written = written
+        if size > _WAKES_ITSELF_WITH * calls:
+            self._wrote_at, self._gone = now, 0
+        elif size >= 0:  # Otherwise another process has written to its log, which may hide an answer.
+            self._gone += len(self._asking - accepted.keys())
         asking = {key: one for key, one in accepted.items() if one.heard_last and not one.sent}
         self._asking = {key for key, one in asking.items() if one.received_ago > _UNANSWERED_FOR}
         if self._gone < _LEAST_GONE or not asking:

@@ -162,6 +162,11 @@ def access(pid: int, number: int) -> tuple[bool, bool]:
     return bool(mode & 0o400), bool(mode & 0o200)
 
 
+def position(pid: int, number: int) -> int:
+    """Where in its file a descriptor will next read or write."""
+    return int(b"".join(read(f"/proc/{pid}/fdinfo/{number}").split()[1:2]) or 0)
+
+
 def memory(pid: int, address: int, size: int) -> bytes:
     try:
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.backlogs import Backlogs
+from heartbeat.agent.outside.backlogs import Backlogs, Written
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
 from heartbeat.agent.outside.holders import Holders
 from heartbeat.agent.outside.languages.insights import Insights
@@ -188,14 +188,13 @@ class Reader:
             one.serves_natively = any(found.listens and key not in watched for key, found in sockets.items())
         every = {key: found for sockets in each.values() for key, found in sockets.items()}
         counted = all(os.path.basename(one.program) in _ANSWER_BY_WRITE for one in each)
-        # An event loop wakes itself with writes of 8 bytes.
-        written = sum(one.totals.written - 8 * one.totals.writes for one in each) if counted else None
+        written = _written_by(each) if counted and each else None
         family.backlog = family.backlogs.note(every, watched, attended, consumed, now, written)
         family.behind = {one.pid for one in each}
 
     def _keep_strangers(self, watched: Mapping[int, FollowedProcess], now: float) -> None:
         """Follow the processes out of view that hold something, and forget what is no longer needed."""
-        waits = (t.wait for one in watched.values() for t in one.threads.values() if t.stands)
+        waits = (t.wait for one in watched.values() for t in one.threads.values())
         held = {
             pid
             for wait in waits
@@ -286,6 +285,15 @@ class Reader:
         )
         thread.as_seen = seen if thread.settled and not thread.rates and thread.place else None
         return seen
+
+
+def _written_by(servers: Collection[FollowedProcess]) -> Written:
+    """A log in a file can be left out, since the position in it tells how much has gone there."""
+    logs = {one.descriptors.get(n, ""): (one.pid, n) for one in servers for n in (2, 1)}
+    logged = sum(procfs.position(*at) for path, at in logs.items() if path.startswith("/"))
+    return Written(
+        sum(one.totals.written for one in servers) - logged, sum(one.totals.writes for one in servers)
+    )
 
 
 def _adopted(command: int) -> list[int]:

@@ -224,6 +224,7 @@ class Insight(Struct, frozen=True):
     may_be_slow: bool = False  # A wait that ends well would look the same.
     helpers: tuple[int, ...] = ()  # The processes whose work would explain the wait.
     for_input: bool = False  # It is also explained if one of those is waiting for work.
+    in_step: bool = False  # The script waits for a command that is meant to end.
     wakes: bool = False  # It is not stuck, and a timer will wake it.
 
 

@@ -25,9 +25,10 @@ class Insights:
     def read(self, family: Sequence[FollowedProcess], now: float) -> None:
         """Give each living process of one worker its insight. Their waits have just been read."""
         for one in family:
+            if one.stat.state == "D" or any(thread.uninterruptible for thread in one.threads.values()):
+                continue  # Reading its memory could hang, and it may be in that state only for a moment.
             one.insight = None
-            hangs = one.stat.state in "DT" or any(thread.uninterruptible for thread in one.threads.values())
-            if hangs or not one.traceable or now - one.born_at < _STARTS_WITHIN or one.pid not in one.threads:
+            if not one.traceable or now - one.born_at < _STARTS_WITHIN or one.pid not in one.threads:
                 continue
             if one not in self._followers or self._followers[one][0] != one.program:
                 self._followers[one] = one.program, _follower_for(one)

@@ -21,11 +21,12 @@ def read_without_python(thread: Thread, process: Process, snapshot: Snapshot) ->
         return None
     ends = _leading_out(thread, process)
     if wait.call is Call.EVENTS and ends and not (process.children or process.usage.busy):
-        # A consumer asks its broker and waits too, but it has had answers on that connection.
-        if all(
-            end.asked and not (end.answered or end.accepted) and end.silent_for > _SLOW_ANSWER for end in ends
-        ):
+        if all(map(_is_unanswered, ends)):
             return awaits_reply(ends[0], since=snapshot.now - min(end.silent_for for end in ends))
+    # A step of a script, such as `nc`, has asked another program, and the script needs the answer in order to go on.
+    asks = wait.call is Call.IO and len(ends) == 1 and _is_unanswered(ends[0])
+    if asks and _is_a_step_of_a_script(process, snapshot):
+        return awaits_reply(ends[0], since=snapshot.now - ends[0].silent_for)
     # Go keeps its spare threads in a futex, which says nothing. Its goroutines have been found to be well.
     writes = any(end.writing for other in process.threads if other.wait for end in other.wait.ends)
     if insight and not writes and (wait.call is Call.FUTEX or (wait.call is Call.EVENTS and not ends)):
@@ -55,6 +56,18 @@ def script_line(family: Sequence[Process]) -> str:
     """The line of the innermost shell script of a worker. Empty if it runs Python, whose own line says more."""
     lines = (process.insight.location for process in reversed(family) if process.insight)
     return "" if any(process.python for process in family) else next(filter(None, lines), "")
+
+
+def _is_unanswered(end: End) -> bool:
+    """A consumer asks its broker and waits too, but it has had answers on that connection."""
+    return end.asked and not (end.answered or end.accepted) and end.silent_for > _SLOW_ANSWER
+
+
+def _is_a_step_of_a_script(process: Process, snapshot: Snapshot) -> bool:
+    """A job in the background is older than the command that the shell waits for, which is its last child."""
+    family = filter(None, map(snapshot.processes.get, process.family))
+    shells = (one for one in family if process.pid in (one.pid, *one.children[-1:]))
+    return len(process.threads) == 1 and any(one.insight and one.insight.in_step for one in shells)
 
 
 def _stuck(insight: Insight) -> Reading:

@@ -24,6 +24,9 @@ from heartbeat.core.text import printable, private
 
 SHELLS = frozenset({"bash", "dash", "sh", "ash", "busybox", "ksh", "mksh", "zsh"})
 _FOR_PEOPLE = SHELLS | {"less", "more", "pager", "ed", "nano"}  # These are meant to wait at a terminal.
+_AWAITS_A_LINE = re.compile(
+    r"\btail .*-\w*[fF]\b.* grep (?:-\w+ )*-\w*(?:q|m ?1).*"
+)  # Following a log until it has a match.
 _LARGEST_SCRIPT = 2**17
 _READ_SECONDS = 1.0
 _LONGEST_TRY = 15.0  # A command that runs for longer is the script's work, which the loop only starts again.
@@ -97,7 +100,11 @@ class FollowedScript:
             return self._is_retrying(self._retries, children, family, now)
         if command is None:
             return None
-        return self._awaits_input(command, children, family) or Insight(location=self._location(command))
+        if not self._is_a_step(command):
+            return Insight(location=self._location(command))
+        return self._awaits_input(command, children, family) or Insight(
+            location=self._location(command), in_step=True
+        )
 
     def _location(self, command: Command) -> str:
         return self._name and f"{self._name}:{command.line}"
@@ -160,17 +167,25 @@ class FollowedScript:
             helpers=tuple(one.pid for one in others),
         )
 
+    def _is_a_step(self, command: Command) -> bool:
+        """Whether the command is meant to end. The last one, or one in an endless loop, may be waiting for work."""
+        shell = self._process
+        if not (shell.active and shell.threads[shell.pid].settled) or (command.is_last and not command.loops):
+            return False
+        return not any(loop.is_endless for loop in self._loops_around(command))
+
     def _awaits_input(
         self, command: Command, children: Sequence[FollowedProcess], family: Sequence[FollowedProcess]
     ) -> Insight | None:
-        """A script that only starts a filter, or that reads in an endless loop, is waiting for work."""
         shell, main = self._process, self._process.threads[self._process.pid]
-        if not (shell.active and main.settled) or (command.is_last and not command.loops):
-            return None
-        if any(loop.is_endless for loop in self._loops_around(command)):
-            return None
         line = " ".join(other.text for other in self._script.commands if other.line == command.line)
         on_the_line = [shell, *(one for one in children if one.stat.name in line)]
+        if children and (awaits_a_line := _AWAITS_A_LINE.search(line)):
+            what = f"waiting for a line that does not come, in {private(printable(awaits_a_line[0], 60))}"
+            others = tuple(one.pid for one in family if one not in on_the_line)
+            # While the log grows, whoever writes it is at work. The youngest child is the `grep` that reads it.
+            since = max((thread.ran_at for thread in children[0].threads.values()), default=main.ran_at)
+            return Insight(what, since, self._location(command), may_be_slow=True, helpers=others)
         for reader in on_the_line:
             if end := _awaited_input(reader, shell):
                 source = end.shown if end.thing in (Thing.FIFO, Thing.TERMINAL) else "its standard input"

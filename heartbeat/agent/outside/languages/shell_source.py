@@ -28,7 +28,9 @@ _COMPARES, _COUNTS = (
     re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]"),
     re.compile(r"\+\+|--\)|[+-][ =]?1\b|SECONDS|%s"),
 )
-_NOT_YET = re.compile(r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! ", re.IGNORECASE)
+_NOT_YET = re.compile(
+    r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
+)
 # A script may wait for as long as it likes to be told to stop, or for another's job to be finished.
 _UNHURRIED = re.compile(
     r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress", re.IGNORECASE
