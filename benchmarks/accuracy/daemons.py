@@ -136,9 +136,9 @@ class Monitor:
         self.core.step(now)
         self.ledger.step(episodes.changed, now)
         self._stepped_at = now
+        self._saved.save(verdicts.changed, episodes.changed)
         if verdicts.changed or verdicts.events or episodes.changed:
             self.events += verdicts.events
-            self._saved.save(verdicts.changed, episodes.changed)
             for latest in map(self.ledger.with_sight, incidents_of(episodes, episodes.changed)):
                 self.incidents[latest.id] = merged(self.incidents.get(latest.id, latest), latest)
             verdicts.events, verdicts.changed, episodes.changed = [], {}, {}

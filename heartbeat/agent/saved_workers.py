@@ -70,7 +70,9 @@ class SavedWorkers:
             if own.ended_at is None:  # The agent's report of an ending is the fuller one.
                 own = replace(own, report=row.report, seen_at=row.seen_at)
             shown = replace(own, verdict=row.verdict, since=row.since, slowdown=row.slowdown)
-            self._store(key, replace(shown, replacements=row.restarts - own.restarts))
+            self._store(
+                key, replace(shown, has_replaced=row.has_replaced, replacements=row.restarts - own.restarts)
+            )
 
     def _store(self, key: Key, row: SavedWorker) -> None:
         if row != self._rows.get(key):

@@ -1,20 +1,26 @@
 """The workers, holds and episodes of a monitor, stored so that after a restart it goes on where it was."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from heartbeat.core.fleet.core import MonitorCore
 from heartbeat.core.fleet.entries import Entry, Key, Reports, WatchedTarget
-from heartbeat.core.fleet.episode import Episode
+from heartbeat.core.fleet.episode import Episode, Spell
 from heartbeat.core.fleet.episodes import Subject
 from heartbeat.core.model.verdict import Member
 from heartbeat.system.saved_rows import Facts, Rows, SavedWorker, StoredRows
 
 # The number in each is the version of its format.
-_FLEET_PREFIX, _EPISODE_PREFIX = "roster/1/", "episode/1/"
+_FLEET_PREFIX, _EPISODE_PREFIX, _FORGOTTEN_PREFIX = "roster/1/", "episode/1/", "forgotten/1/"
+_EPISODE_TIMES = ("stopped_at", "flaps_until", "opened", "changed_at", "confirmed_at", "unbroken_since")
 _UNCLAIMED_FOR = 600.0  # Discovery has this long to name a target again.
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class SavedFleet:
@@ -27,14 +33,12 @@ class SavedFleet:
         )
         self._unclaimed: dict[str, dict[Key, SavedWorker]] = {}  # By target.
         self._started, core.scheduler.restoring = now, True
-        for key, value in history.recall_all(_EPISODE_PREFIX).items():
-            try:
-                subject = msgspec.json.decode(key.removeprefix(_EPISODE_PREFIX), type=Subject)
-                core.verdicts.episodes.restore(
-                    subject, msgspec.convert(value, Episode).shifted(-core.verdicts.epoch)
-                )
-            except msgspec.DecodeError:
-                continue
+        epoch = core.verdicts.epoch
+        for subject, episode in self._recall(_EPISODE_PREFIX, Subject, Episode):
+            core.verdicts.episodes.restore(subject, _shifted(episode, -epoch))
+        forgotten = sorted(self._recall(_FORGOTTEN_PREFIX, tuple[str, str], float), key=lambda one: one[1])
+        core.roster.forgotten = {key: until - epoch for key, until in forgotten}
+        self._forgotten = set(core.roster.forgotten)  # Those that are stored.
         if embedded:
             self._unclaimed[""] = {}  # Restoring goes on until its agent has reported.
         for worker, row in self._load().items():
@@ -60,8 +64,10 @@ class SavedFleet:
                 self._membership.restore(watched, member, row.listed_by, now)
             if (entry := self._core.roster.find(*key)) is None:
                 self._put(key, None)
-            elif row.held_until is not None and entry.watched is watched:
-                self._core.roster.hold([entry], row.held_until)
+            elif entry.watched is watched:
+                entry.has_replaced = row.has_replaced
+                if row.held_until is not None:
+                    self._core.roster.hold([entry], row.held_until)
 
     def restore_listed(self, watched: WatchedTarget, reports: Reports, now: float) -> None:
         """In a sidecar, before its agent's first report: list again the workers that it still has.
@@ -79,8 +85,13 @@ class SavedFleet:
         verdicts = self._core.verdicts
         for subject in subjects:
             episode = verdicts.episodes.get(subject)
-            name = _EPISODE_PREFIX + msgspec.json.encode(subject).decode()
-            self._history.remember(name, episode and episode.shifted(verdicts.epoch))
+            self._remember(_EPISODE_PREFIX, subject, episode and _shifted(episode, verdicts.epoch))
+        if (forgotten := self._core.roster.forgotten).keys() != self._forgotten:
+            for key in forgotten.keys() ^ self._forgotten:
+                self._remember(
+                    _FORGOTTEN_PREFIX, key, forgotten[key] + verdicts.epoch if key in forgotten else None
+                )
+            self._forgotten = set(forgotten)
         for key in workers:
             self._put(key, _row(self._core.roster.find(*key)))
 
@@ -94,12 +105,33 @@ class SavedFleet:
             self._unclaimed.clear()
             self._core.end_restoring(self._started)
 
+    def _recall(self, prefix: str, key_type: type[K], value_type: type[V]) -> Iterator[tuple[K, V]]:
+        for name, value in self._history.recall_all(prefix).items():
+            with contextlib.suppress(msgspec.DecodeError):
+                yield (
+                    msgspec.json.decode(name.removeprefix(prefix), type=key_type),
+                    msgspec.convert(value, value_type),
+                )
+
+    def _remember(self, prefix: str, key: object, value: object) -> None:
+        self._history.remember(prefix + msgspec.json.encode(key).decode(), value)
+
     def _load(self) -> dict[Key, SavedWorker]:
         return self.rows.load() if self.rows else {}
 
     def _put(self, key: Key, row: SavedWorker | None) -> None:
         if self.rows:
             self.rows.put(key, row)
+
+
+def _shifted(episode: Episode, seconds: float) -> Episode:
+    """The same on another clock. It is stored in Unix time, as the monotonic clock restarts with the host."""
+    spells = [
+        Spell(one.state, one.began + seconds, one.found + seconds, one.ended and one.ended + seconds)
+        for one in episode.spells
+    ]
+    times = {name: at + seconds for name in _EPISODE_TIMES if (at := getattr(episode, name))}
+    return replace(episode, spells=spells, carriers=None, **times)
 
 
 def _row(entry: Entry | None) -> SavedWorker | None:
@@ -116,4 +148,5 @@ def _row(entry: Entry | None) -> SavedWorker | None:
         slowdown=member.slowdown,
         restarts=member.restarts,
         held_until=entry.held_until,
+        has_replaced=entry.has_replaced,
     )

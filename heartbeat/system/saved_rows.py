@@ -41,6 +41,7 @@ class SavedWorker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     verdict: Verdict | None = None
     since: float = 0.0  # When the state in that verdict began.
     slowdown: Slowdown | None = None
+    has_replaced: bool = False  # It has taken the place of a lost worker of another name.
     replacements: int = 0  # Restarts that a sidecar's monitor counts and its agent does not, as in a pool.
 
     def shifted(self, seconds: float) -> Self:

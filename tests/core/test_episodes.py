@@ -9,7 +9,7 @@ from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.stance import Stance
 from heartbeat.core.model.states import FAILING, Flag, State
-from heartbeat.core.model.tuning import Tuning
+from heartbeat.core.model.tuning import MinUp, Tuning
 from heartbeat.core.model.view import Kind
 from tests.core.moves import may_move
 from tests.core.world import World, rank, report
@@ -309,3 +309,12 @@ def test_the_last_rank_to_finish_is_not_said_to_have_finished_first(world):
     assert world.verdicts.groups["job"].culprits == ("rank-1",)
     world.hear("a:1", done, replace(slow, state=State.FINISHED))
     assert world.verdicts.groups["job"].summary == "2 ranks finished"
+
+
+def test_a_pool_that_a_flapper_keeps_short_stays_confirmed_between_its_failures():
+    world = World(tuning_of=lambda group: Tuning(min_up=MinUp(count=1)))
+    flap(world, 5, 20, "unhealthy")
+    group = world.verdicts.groups["default"]
+    assert (shown(world)[0], group.confirmed) == ("healthy", True)
+    world.wait(60)
+    assert not world.verdicts.groups["default"].confirmed

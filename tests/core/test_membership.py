@@ -244,6 +244,19 @@ def test_a_drain_spreads_to_those_who_were_there_and_only_while_it_is_news(world
         assert "late" not in draining(monitor)
 
 
+def test_agents_lost_one_by_one_are_no_fleet_event_after_a_restart_either(world):
+    agents = [f"n{number}:1" for number in range(4)]
+    for agent in agents:
+        world.hear(agent, report(agent))
+    for agent in agents:
+        world.miss(agent)
+        world.wait(15)
+    world.restart()
+    for agent in agents:
+        world.miss(agent)
+    assert world.events(Kind.FLEET) == []
+
+
 def test_a_fleet_event_outlasts_a_restart_of_the_monitor_but_not_an_hour(world):
     agents = [f"n{number}:1" for number in range(6)]
     for agent in agents:

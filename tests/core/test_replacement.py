@@ -8,7 +8,7 @@ from heartbeat.core.fleet.replacement import kind_of
 from heartbeat.core.model.coverage import Coverage
 from heartbeat.core.model.target import JOINED
 from heartbeat.core.model.view import Kind
-from tests.core.world import World, report
+from tests.core.world import RETENTION, World, report
 
 
 class Fleet(World):
@@ -69,6 +69,32 @@ def test_one_newcomer_replaces_only_one(restart):
     assert fleet.group.culprits == ("web-b",)
     fleet.start("web-g")
     assert not fleet.group.failing
+
+
+@pytest.mark.parametrize("restart_after", ["the death", "the newcomer's start", "the replacement"])
+def test_a_replaced_worker_stays_off_the_list_though_its_agent_goes_on_reporting_it(restart_after):
+    world, began = World(), World().now
+
+    def hear(newcomer=None):
+        since = world.now - began
+        workers = [report("web-b", "crashed", signal=9, age=500 + since, state_age=since)]
+        workers += [report("web-c", newcomer, age=since - 5)] if newcomer else []
+        world.hear("a:1", *workers)
+        world.wait(6)
+
+    for event, newcomer in (
+        ("the death", None),
+        ("the newcomer's start", "starting"),
+        ("the replacement", "idle"),
+    ):
+        hear(newcomer)
+        if event == restart_after:
+            world.restart()
+    hear("idle")
+    assert world.states() == {"web-c": "idle"}
+    assert [incident.ended is not None for incident in world.incidents] == [True]
+    world.wait(RETENTION)
+    assert not world.monitor.facts.recall_all("forgotten/")
 
 
 def test_a_replica_that_is_killed_at_the_end_of_its_grace_never_pages():

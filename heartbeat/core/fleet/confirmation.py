@@ -69,6 +69,8 @@ def confirm(
             episodes.note(subject)
         was_short = shortage in episodes.open_in(group.name, now)
         down |= {m.name for m, entry in shown if (was_short and entry.stale) or not entry.watched.wanted}
+        if was_short:  # A worker that flaps has not recovered between two of its failures.
+            down |= {subject.worker for subject, episode in troubles.items() if episode.ended is not None}
         is_new = now - group.first_seen < tuning.startup_timeout and not was_short
         listed = [entry.published for entry in group.entries.values() if entry.published]
         found = _by_min_up(listed, frozenset(down), tuning.min_up, is_new)
@@ -179,11 +181,11 @@ def _by_min_up(members: Sequence[Member], down: frozenset[str], min_up: MinUp, i
     workers = [member for member in members if not member.report.launcher]
     unfinished = [worker for worker in workers if worker.report.state is not State.FINISHED]
     needed = min_up.count or math.ceil(min_up.percent * _most_at_once(unfinished) / 100)
-    up = sum(worker.verdict.state in UP for worker in workers)
+    up = sum(worker.verdict.state in UP and worker.name not in down for worker in workers)
     if up >= needed:
         return Confirmation()
     down = down.intersection(worker.name for worker in workers)
-    in_doubt = sum(worker.verdict.state in FAILING for worker in workers) - len(down)
+    in_doubt = sum(worker.verdict.state in FAILING and worker.name not in down for worker in workers)
     growing = is_new and not down and _most_at_once(workers) < needed
     confirmed = up + in_doubt < needed and not growing
     return Confirmation(confirmed, down if confirmed else frozenset(), f"{up} up, and min-up is {needed}")

@@ -18,7 +18,6 @@ from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, 
 Key = tuple[str, str]  # Group and name.
 Reports = Mapping[str, Report]  # By incarnation.
 
-_NONE: frozenset[str] = frozenset()
 _MAY_STAND_STILL = frozenset({State.STARTING, State.HEALTHY, State.IDLE})
 
 
@@ -59,7 +58,6 @@ class WatchedTarget:
         self.may_have_left = False
         self.is_twin = False  # Its agent is listed through another address.
         self.advice_is_stale = True
-        self.forgotten = _NONE  # Ended incarnations that it still reports, and we do not list.
 
     @property
     def own_incarnation(self) -> str:
@@ -82,9 +80,9 @@ class Entry:
         "drain",
         "expires_at",
         "group",
+        "has_replaced",
         "held_until",
         "listed_by",
-        "may_replace",
         "name",
         "published",
         "rates",
@@ -106,7 +104,7 @@ class Entry:
         self.expires_at: float | None = None
         self.stale = False  # Not heard of since we or its agent restarted, so its last verdict stands.
         self.drain = False  # Its group was told to stop during this incarnation.
-        self.may_replace = True  # It has not yet been taken for the replacement of a lost worker.
+        self.has_replaced = False  # It has been taken for the replacement of a lost worker.
         self.rates = array("f")
 
     @property

@@ -10,7 +10,6 @@ A job of ranks has one episode, since its ranks fail together. Each independent 
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -167,7 +166,7 @@ class Episode(Struct, kw_only=True):
             for rank in blamed
             if self._has_not_moved(rank)
             and rank.report.state not in ENDED
-            and (rank.unheard or rank.verdict.state is State.STALLED)
+            and (rank.unheard or State.STALLED in (rank.verdict.state, rank.report.state))
             and not (rank.name in named or (overturns and rank.stance.may_wait))
         ]
         kept = replace(finding, state=finding.state if named else self.state, reprieve="", unseen=())
@@ -214,20 +213,3 @@ class Episode(Struct, kw_only=True):
         since = max(self.spells[-1].found, self.stopped_at + AT_REST)
         stands = rank.stance.since is not None and rank.stance.doing is not Doing.WORKING
         return not rank.held and (rank.unheard or (stands and rank.stopped_at() <= since))
-
-    def shifted(self, seconds: float) -> Self:
-        """The same on another clock. It is stored in Unix time, as the monotonic clock restarts with the host."""
-        return replace(
-            self,
-            spells=[
-                Spell(one.state, one.began + seconds, one.found + seconds, one.ended and one.ended + seconds)
-                for one in self.spells
-            ],
-            stopped_at=self.stopped_at + seconds,
-            flaps_until=self.flaps_until and self.flaps_until + seconds,
-            opened=self.opened + seconds,
-            changed_at=self.changed_at + seconds,
-            confirmed_at=self.confirmed_at + seconds,
-            unbroken_since=self.unbroken_since + seconds,
-            carriers=None,
-        )

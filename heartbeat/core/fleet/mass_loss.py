@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from itertools import takewhile
 
 from heartbeat.core.model.states import State
 from heartbeat.core.model.target import Target
@@ -20,12 +19,9 @@ class MassLoss:
 
     def __init__(self, tell: Callable[[State, str, float], None]) -> None:
         self.lost: dict[str, str] = {}  # The agents of the present event, by key, with their hosts.
-        self.began = 0.0
+        self.began = self._latest = 0.0  # When its first agents were lost, and its last.
         self._tell = tell
-        self._down: dict[
-            str, tuple[float, str]
-        ] = {}  # When each agent was lost, in that order, and its host.
-        self._last_loss = -math.inf
+        self._down: dict[str, tuple[float, str]] = {}  # Since when each agent is lost, and its host.
         self._fleet = 0  # Its size when the event began.
         self._summary = ""  # Kept until `lost` changes, since it may fold thousands of names.
 
@@ -37,20 +33,25 @@ class MassLoss:
         return self._summary if self.lost else ""
 
     def lose(self, target: Target, fleet: int, since: float, now: float) -> None:
-        """Note that an agent which used to answer has been unreachable `since` then."""
+        """Note that an agent which used to answer has been unreachable `since` then.
+
+        A monitor that has restarted finds all the lost agents at once, so what counts is when each went silent.
+        """
         if target.key in self._down or now - since > _LONGEST:
             return
         host = target.name.rpartition(":")[0] or target.name
-        follows, self._last_loss = now - self._last_loss <= _WINDOW, now
-        self._down[target.key], self._summary = (now, host), ""
+        self._down[target.key], self._summary = (since, host), ""
         if self.lost:
-            if follows:
-                self.lost[target.key] = host
+            if self.began - _WINDOW <= since <= self._latest + _WINDOW:
+                self.lost[target.key], self._latest = host, max(self._latest, since)
             return
-        recent = dict(takewhile(lambda loss: now - loss[1][0] <= _WINDOW, reversed(self._down.items())))
-        if len(recent) >= _many(fleet):
-            self.lost = {agent: host for agent, (_, host) in recent.items()}
-            self._fleet, self.began = fleet, since
+        near = {agent: loss for agent, loss in self._down.items() if abs(since - loss[0]) <= _WINDOW}
+        times = sorted(at for at, _ in near.values())
+        if any(
+            last - first <= _WINDOW for first, last in zip(times, times[_many(fleet) - 1 :], strict=False)
+        ):
+            self.lost, self._fleet = {agent: host for agent, (_, host) in near.items()}, fleet
+            self.began, self._latest = times[0], times[-1]
             self._tell(State.UNREACHABLE, self.summary, now)
 
     def regain(self, agent: str, now: float) -> None:

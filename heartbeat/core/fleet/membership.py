@@ -141,8 +141,6 @@ class Membership:
         else:
             self._agents[incarnation] = watched
         reports = watched.sample.reports
-        if watched.forgotten:
-            watched.forgotten = watched.forgotten.intersection(reports)
         for report in sorted(reports.values(), key=lambda report: report.state not in ENDED):
             self.roster.take(watched, report, now)
         for entry in [entry for known, entry in watched.entries.items() if known not in reports]:

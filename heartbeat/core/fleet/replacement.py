@@ -27,6 +27,9 @@ _NO_PLACE = re.compile(
     r"(?<!\d)(\d{1,3}[-._]){3}\d{1,3}(?!\d)|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|child-[\d.]+|\d{4,}$"
 )
 
+# The workers that go, the newcomers that are used up by taking their place, and the reason in words.
+Replacement = tuple[list[Entry], Iterable[Entry], str]
+
 
 def kind_of(name: str) -> tuple[str, ...]:
     """The words of a name, less what tells replicas apart: `web-2`, `web-b` and `web-7d9f8-xkzpq` are all `web`."""
@@ -42,18 +45,16 @@ def numbers_of(name: str, pid: int = 0) -> tuple[int, ...]:
     return tuple(int(number[1] or number[2]) for part in parts if (number := _NUMBERED.fullmatch(part)))
 
 
-def replaced(group: WorkerGroup) -> Iterator[tuple[list[Entry], str]]:
-    """The workers that have been replaced, some at a time, with the reason. The caller removes each lot at once."""
+def replaced(group: WorkerGroup) -> Iterator[Replacement]:
+    """The workers that have been replaced, some at a time. The caller removes each lot at once."""
     yield from _of_earlier_runs(group)
     for old, new in _replacements(group):
         if group.has(old):
-            for entry in _replica_of(new):
-                entry.may_replace = False
             gone = [old] if old.ended else [one for one in _replica_of(old) if one.group == group.name]
-            yield gone, f"replaced by {new.name}"
+            yield gone, _replica_of(new), f"replaced by {new.name}"
 
 
-def _of_earlier_runs(group: WorkerGroup) -> Iterator[tuple[list[Entry], str]]:
+def _of_earlier_runs(group: WorkerGroup) -> Iterator[Replacement]:
     """A job can start again under other names, or with fewer ranks.
 
     A lost rank is then replaced by the new one with its number. If there is no such number now, the job does without.
@@ -68,7 +69,7 @@ def _of_earlier_runs(group: WorkerGroup) -> Iterator[tuple[list[Entry], str]]:
     successors = {e: newest if (e.report.rank or 0) >= size > 0 else latest[e.report.rank] for e in ranks}
     if old := [entry for entry, later in successors.items() if _went_before(entry, later)]:
         old += [e for e in group.entries.values() if e.report.launcher and _went_before(e, newest)]
-        yield old, f"its job has started again with {count(size, 'rank')}"
+        yield old, (), f"its job has started again with {count(size, 'rank')}"
 
 
 def _went_before(entry: Entry, later: Entry) -> bool:
@@ -93,7 +94,9 @@ def _replacements(group: WorkerGroup) -> list[tuple[Entry, Entry]]:
         return []
     earliest = min(lost.values())
     newcomers: dict[object, list[Entry]] = {}
-    fresh = (e for e in group.entries.values() if e.may_replace and e.began_at() > earliest and _is_ready(e))
+    fresh = (
+        e for e in group.entries.values() if not e.has_replaced and e.began_at() > earliest and _is_ready(e)
+    )
     for entry in sorted(fresh, key=Entry.began_at, reverse=True):
         newcomers.setdefault(_post(entry, group), []).append(entry)
     pairs = []

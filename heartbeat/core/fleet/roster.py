@@ -1,6 +1,7 @@
 """The list of workers. Each keeps one name through its restarts, and stays for a while after it has ended."""
 
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
 from heartbeat.core.fleet.mass_loss import MassLoss
 from heartbeat.core.fleet.naming import name_for
 from heartbeat.core.fleet.recurrence import late_at, missed_run
+from heartbeat.core.fleet.replacement import replaced
 from heartbeat.core.fleet.verdicts import Verdicts
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
@@ -27,6 +29,9 @@ class Roster:
         self.targets: dict[str, WatchedTarget] = {}
         self.groups: dict[str, WorkerGroup] = {}
         self.mass_loss = MassLoss(verdicts.tell_of_fleet)
+        # The ended workers that we no longer list though their agents still do, by target and incarnation, each with
+        # the time at which its retention is over.
+        self.forgotten: dict[tuple[str, str], float] = {}
         self.refused = 0  # Workers left out for lack of room.
         # The groups that need a diagnosis, each with its workers that have changed. The scheduler takes them away.
         self.touched: dict[WorkerGroup, dict[Entry, None]] = {}
@@ -54,7 +59,8 @@ class Roster:
                 return
             self.remove(entry, f"now listed as {report.name} in {report.group}", now)
         if report.state in ENDED and (
-            report.state_age >= self.retention(report.group) or report.incarnation in watched.forgotten
+            report.state_age >= self.retention(report.group)
+            or (watched.key, report.incarnation) in self.forgotten
         ):
             return
         listed = self.groups[report.group].entries if report.group in self.groups else {}
@@ -72,7 +78,6 @@ class Roster:
         if self.find(saved.report.group, saved.name) or saved.report.incarnation in watched.entries:
             return False
         entry = Entry(saved.name, watched, saved.report, saved.seen_at)
-        entry.may_replace = False  # We do not know whether it already has.
         entry.restarts, entry.stale, entry.listed_by = saved.restarts, not entry.ended, listed_by
         if entry.ended:
             # A sidecar's row tells of an ending before its verdict does.
@@ -120,12 +125,18 @@ class Roster:
         for entry in entries:
             targets.add(watched := entry.watched)
             if entry.ended:
-                watched.forgotten |= {entry.report.incarnation}
+                self.forgotten[watched.key, entry.report.incarnation] = now + self.retention(entry.group)
             self.remove(entry, reason, now)
         for watched in targets:
             if watched.outage and not watched.living():
                 watched.closed = True
                 self.mass_loss.regain(watched.key, now)
+
+    def drop_replaced(self, group: WorkerGroup, now: float) -> None:
+        for old, new, reason in replaced(group):
+            for entry in new:
+                entry.has_replaced, self.verdicts.changed[entry.key] = True, None
+            self.forget(old, reason, now)
 
     def remove(self, entry: Entry, reason: str, now: float) -> None:
         group = self.groups[entry.group]
@@ -148,6 +159,8 @@ class Roster:
 
     def expire(self, now: float) -> None:
         self.mass_loss.expire(now)
+        for over in list(takewhile(lambda key: self.forgotten[key] <= now, self.forgotten)):
+            del self.forgotten[over]
         for entry in list(self._timed):
             if entry.held_until is not None and entry.held_until <= now:
                 self.hold([entry], None)

@@ -23,7 +23,6 @@ from heartbeat.core.fleet.entries import Entry, WorkerGroup
 from heartbeat.core.fleet.episodes import Subject, in_a_lull
 from heartbeat.core.fleet.incidents import give_incidents
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.fleet.replacement import replaced
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.tuning import TICK, Tuning
 from heartbeat.core.model.verdict import Diagnosis, Member
@@ -157,8 +156,7 @@ class Scheduler:
     def _diagnosis(self, group: WorkerGroup) -> _Diagnosing:
         behind = (e for e in group.entries.values() if e.watched.newest or e.watched.sample.at > e.seen_at)
         yield from self._catch_up(heapq.nsmallest(_AT_A_TIME, behind, key=lambda one: one.seen_at))
-        for entries, reason in replaced(group):
-            self._roster.forget(entries, reason, self.now)
+        self._roster.drop_replaced(group, self.now)
         looked_at: list[tuple[Entry, Member]] = []
         for number, entry in enumerate(list(group.entries.values())):
             if group.has(entry):
