@@ -97,10 +97,10 @@ def _replacements(group: WorkerGroup) -> list[tuple[Entry, Entry]]:
     fresh = (
         e for e in group.entries.values() if not e.has_replaced and e.began_at() > earliest and _is_ready(e)
     )
-    for entry in sorted(fresh, key=Entry.began_at, reverse=True):
+    for entry in sorted(fresh, key=lambda entry: (entry.began_at(), entry.name), reverse=True):
         newcomers.setdefault(_post(entry, group), []).append(entry)
     pairs = []
-    for entry, since in sorted(lost.items(), key=lambda item: item[1]):
+    for entry, since in sorted(lost.items(), key=lambda item: (item[1], item[0].name)):
         alike = newcomers.get(_post(entry, group), [])
         while alike and alike[-1].began_at() <= since:
             alike.pop()
