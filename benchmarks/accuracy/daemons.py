@@ -11,7 +11,6 @@ import msgspec
 
 from heartbeat.core.fleet.core import MonitorCore
 from heartbeat.core.fleet.entries import Sample, WatchedTarget
-from heartbeat.core.fleet.incidents import adopt, incidents_of
 from heartbeat.core.model.incident import Incident, merged
 from heartbeat.core.model.lost_time import LostTime
 from heartbeat.core.model.observation import Observation
@@ -32,6 +31,7 @@ from heartbeat.monitor.actions.runner import MEMORY
 from heartbeat.monitor.actions.troubles import by_group
 from heartbeat.monitor.history.lost_time import tally_groups
 from heartbeat.monitor.history.stretches import Stretch
+from heartbeat.monitor.incidents.from_episodes import adopt, incidents_of
 from heartbeat.monitor.ledger.ledger import Ledger
 from heartbeat.monitor.saved_fleet import SavedFleet
 from heartbeat.monitor.snapshot import Snapshot

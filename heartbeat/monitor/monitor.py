@@ -9,7 +9,6 @@ from heartbeat.core import limits
 from heartbeat.core.errors import HeartbeatError, UnavailableError
 from heartbeat.core.fleet.core import MonitorCore
 from heartbeat.core.fleet.entries import Entry, WatchedTarget
-from heartbeat.core.fleet.incidents import incidents_of
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import State
 from heartbeat.core.model.target import Target
@@ -21,6 +20,7 @@ from heartbeat.core.text import fold, printable, quote
 from heartbeat.monitor.events import EventLog
 from heartbeat.monitor.history import History
 from heartbeat.monitor.history.lost_time import Period, read_period
+from heartbeat.monitor.incidents.from_episodes import incidents_of
 from heartbeat.monitor.incidents.keeper import Incidents
 from heartbeat.monitor.ledger.ledger import Ledger
 from heartbeat.monitor.links import commands

@@ -27,7 +27,6 @@ class Snapshot:
         self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
         self.sequence = sequence
         self.fleet_event = roster.mass_loss.summary
-        self.agents_lost = len(roster.mass_loss.lost)  # In that event.
         self.size = len(self._members)
 
     @cached_property

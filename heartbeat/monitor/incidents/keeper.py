@@ -13,13 +13,13 @@ from pathlib import Path
 
 from heartbeat.core.errors import HeartbeatError, NotFoundError
 from heartbeat.core.fleet.episodes import Episodes, Subject
-from heartbeat.core.fleet.incidents import adopt
 from heartbeat.core.model.incident import Incident, merged
 from heartbeat.core.model.view import Group
 from heartbeat.core.parsing.durations import without_ages
 from heartbeat.core.text import quote
 from heartbeat.monitor.history.archive import with_evidence
 from heartbeat.monitor.incidents.evidence import EvidenceSource, gather
+from heartbeat.monitor.incidents.from_episodes import adopt
 from heartbeat.monitor.incidents.peers import once_more_wait, waiting_in, with_waits
 from heartbeat.monitor.incidents.store import IncidentStore
 from heartbeat.monitor.snapshot import Snapshot
