@@ -278,6 +278,16 @@ def test_of_ranks_that_all_wait_the_odd_one_is_named_unless_it_waits_for_a_messa
     assert culprits or "a.py:8" in found.summary
 
 
+@pytest.mark.parametrize(("deadline", "culprits"), [(0.0, []), (60.0, [0])])
+def test_ranks_that_have_ended_do_not_hurry_the_last(deadline, culprits):
+    stands = {"doing": Doing.STILL, "seen_at": 1000.0, "since": 900.0, "patience": 20.0}
+    ended = Sighting(call="exit", polls=True, **stands)
+    uncounted = {"expects_progress": False, "progress_at": None, "position": Position(), "started_at": 0.0}
+    sightings = Sighting(deadline=deadline, **stands), ended, ended
+    found = diagnose([standing_rank(n, 3, one, **uncounted) for n, one in enumerate(sightings)])
+    assert found.culprits == names(culprits)
+
+
 def test_a_tie_between_two_calls_gives_both_lines():
     places = [("allreduce", "a.py:9"), ("recv", "a.py:8"), ("allreduce", "a.py:9")]
     found = diagnose([standing_rank(n, 3, stacks(*place)) for n, place in enumerate(places)])

@@ -50,6 +50,8 @@ def test_a_loop_that_only_tries_one_thing_retries(source):
     [
         "while true; do rsync a b; sleep 5; done",
         "until [ -f last ]; do rsync a b; sleep 5; done",
+        "until [ -f last ]; do rsync a b && echo ok; sleep 5; done",
+        "while true; do rsync a b && echo ok; [ -f last ] && break; sleep 5; done",
         "while kill -0 $pid; do sleep 1; done",
         "while true; do curl -f $URL || exit 1; sleep 1; done",
         "while true; do if curl -f $URL; then echo fine; else break; fi; sleep 1; done",

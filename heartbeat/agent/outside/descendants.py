@@ -29,34 +29,35 @@ from heartbeat.core.text import printable
 from heartbeat.worker import identity, launchers
 
 _SETTLED_AT = 5.0  # By this age a process has the program and the variables that it will keep.
-_RANK_AT = 1.0
+_RANK_AT = 1.0  # A younger process with a rank's variables may be a launcher's passing helper.
 _STARTS_FOR = 30.0  # A rank is `starting` for so long, as it would be if it reported.
 _LONG_LIVED = 10.0
 # A child that is started this soon after its parent belongs to the service, and not to one task.
 _FIXTURE = 30.0
 _SUCCESSOR_WITHIN = 5.0
 _MOST_HELD = 128  # Descriptors by which the exit status of a child can be learned.
+# A death by one of these signals was asked for, and is no fault.
 _REQUESTS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGQUIT)
 _READ_SECONDS = 1.0
-_JOIN_EVERY, _MOST_ASKED = (
-    30.0,
-    4,
-)  # How often a task is asked whether it has peers, and how many of its processes.
+_JOIN_EVERY = 30.0  # How often a task is checked for having joined a group of peers.
+_MOST_ASKED = 4  # So many of its processes are checked.
 
 
 class _Identity(NamedTuple):
+    """What the variables of a process say of its place in a job of ranks."""
+
     seat: Seat | None
-    parent_seat: Seat | None = (
-        None  # Under Lightning's own launcher, the first rank has no variables to tell.
-    )
+    # Under Lightning's own launcher the first rank has no variables, so its seat is told by those of its children.
+    parent_seat: Seat | None = None
     may_join: bool = False  # It is one of several tasks, which may turn out to be in lockstep.
-    pod_seat: Seat | None = (
-        None  # Its pod's, which is its own if it joins its peers with no launcher between.
-    )
+    # The seat of its pod. That becomes its own if it joins its peers itself, with no launcher in between.
+    pod_seat: Seat | None = None
 
 
 @dataclass(slots=True)
 class _Row:
+    """A process that is listed as a worker."""
+
     source: ProcessSource | None  # None for a process that had ended before it was listed.
     seen: Observation
     ranked: bool = False
@@ -71,6 +72,8 @@ class _Death:
 
 
 class Descendants:
+    """With `short`, for a watch of a few seconds, it lists what it finds without waiting for it to settle."""
+
     def __init__(self, short: bool) -> None:
         self.wake: Callable[[], None] = lambda: None
         self.listed_pids: frozenset[int] = frozenset()  # Of all listed workers, also those that have ended.
@@ -84,10 +87,9 @@ class Descendants:
         self._families: Mapping[str, frozenset[int]] = {}
         self._identities: dict[FollowedProcess, _Identity] = {}
         self._join_due: dict[FollowedProcess, float] = {}
-        self._spawned: dict[
-            FollowedProcess, tuple[list[int], float]
-        ] = {}  # By root: ranks, and when to ask again.
-        self._offered: set[FollowedProcess] = set()
+        # For the first process of a worker: the spawned ranks that were found beneath it, and when to search again.
+        self._spawned: dict[FollowedProcess, tuple[list[int], float]] = {}
+        self._offered: set[FollowedProcess] = set()  # Those that have had a row, or are not to get one.
         self._pidfds: dict[FollowedProcess, int] = {}
         self._deaths: dict[FollowedProcess, _Death] = {}
 
@@ -119,6 +121,7 @@ class Descendants:
     # In the view's thread.
 
     def review(self, reader: Reader, subjects: Sequence[Subject], due: Sequence[Subject], now: float) -> None:
+        """Look for ranks and deaths beneath the `due` workers, and forget the processes that are gone."""
         seats = {s.incarnation: seat for s in subjects if (seat := self._seats.get(s.incarnation))}
         self._families = {worker: frozenset(family.members) for worker, family in reader.families.items()}
         departed, reader.departed = reader.departed, []
@@ -180,17 +183,15 @@ class Descendants:
     def _seat_spawned_ranks(
         self, subject: Subject, members: Mapping[int, FollowedProcess], now: float
     ) -> None:
-        """Ranks do not all join at the same moment, so they count once two searches in a row have agreed."""
+        """Number the ranks that have no variables. They join one by one, so two searches in a row must agree."""
         root, *others = members.values()
         before, due = self._spawned.get(root, ([], now))
-        told = (pid in self.listed_pids for one in members.values() for pid in one.children)
-        if now < due or len(others) < 2 or any(told) or any(self._identity(one).seat for one in others):
+        listed = (pid in self.listed_pids for one in members.values() for pid in one.children)
+        if now < due or len(others) < 2 or any(listed) or any(self._identity(one).seat for one in others):
             return
         ranks = spawned_ranks(others)
-        self._spawned[root] = (
-            ranks,
-            now + (0.0 if self._short and ranks else _SETTLED_AT if ranks else _JOIN_EVERY),
-        )
+        rest = _JOIN_EVERY if not ranks else 0.0 if self._short else _SETTLED_AT
+        self._spawned[root] = ranks, now + rest
         group = subject.name if subject.group == "default" else subject.group
         for rank, pid in enumerate(ranks if ranks == before else ()):
             self._identities[members[pid]] = _Identity(
@@ -211,9 +212,8 @@ class Descendants:
         if one not in self._identities or not (
             settled or any(one.pid in ranks for ranks, _ in self._spawned.values())
         ):
-            self._identities[one] = procfs.within(_READ_SECONDS, lambda: _identity_of(one.pid)) or _Identity(
-                None
-            )
+            found = procfs.within(_READ_SECONDS, lambda: _identity_of(one.pid))
+            self._identities[one] = found or _Identity(None)
         return self._identities[one]
 
     def _list(
@@ -254,7 +254,8 @@ class Descendants:
                 continue
             parent = members.get(child.stat.parent)
             successor = next((one for one in members.values() if _succeeds(one, death)), None)
-            # Its own name for itself may be the start of a command line, and the names of rows are open to all.
+            # A process can set its own name to a part of its command line, which is private. The names of rows
+            # are public, so the row is named for the executable.
             program = os.path.basename(child.program).removesuffix(" (deleted)") or "child"
             name = printable(f"{subject.name[: NAME_LENGTH - 20]}.{program}", NAME_LENGTH)
             seen = Observation(incarnation="", name=name, group=subject.group, role=Role.CHILD, started_at=0)
@@ -275,7 +276,7 @@ class Descendants:
                 del self._deaths[child]
 
     def _note_death(self, worker: str, child: FollowedProcess, now: float) -> None:
-        # A process that reported for itself has a row already. It comes into its parent's family as a zombie.
+        # A process that was a worker has a row already. Once it has ended, it shows up in its parent's family too.
         if child in self._deaths or child in self._offered or child.pid in self.listed_pids:
             return
         seen_alive = bool(child.threads)
@@ -316,18 +317,22 @@ def _identity_of(pid: int) -> _Identity:
 
 
 def _same_place(one: Seat, other: Seat | None) -> bool:
+    """Whether they agree in all but their names, as when a process has only inherited a rank's variables."""
     return other is not None and one[2:] == other[2:]
 
 
 def _succeeds(one: FollowedProcess, death: _Death) -> bool:
-    """A pool or a supervisor may start the next a little before we saw the end of the last."""
+    """Whether it has replaced the dead child. A pool may start it a little before we see the other's end."""
     child = death.child
     alike = one.stat.name == child.stat.name and one.stat.parent == child.stat.parent and not one.stat.ended
     return alike and one.born_at > max(child.born_at + 1, min(child.alive_at, death.ending.at) - 1)
 
 
 def _is_a_loss(child: FollowedProcess, parent: FollowedProcess, ending: Ending, unnoticed: bool) -> bool:
-    """Whether a death is more than the failure of one command, which its parent has seen and dealt with."""
+    """Whether a death is more than the failure of one command, which its parent has seen and dealt with.
+
+    `unnoticed` says that the parent has not collected the child's exit status.
+    """
     early = child.born_at - parent.born_at
     if early > _FIXTURE and early > ending.at - child.born_at:
         return False  # It was there for one task, and for less than half of its parent's life.

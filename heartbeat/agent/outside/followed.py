@@ -15,18 +15,17 @@ from heartbeat.agent.outside.places import Trace
 from heartbeat.agent.outside.snapshot import Call, Insight, Place, Thread, Usage, Wait
 from heartbeat.agent.outside.system_calls import SystemCall, kernel_function, may_trace, system_call
 
-RUNNING = "running"  # The manner of a thread that is in no system call.
-_WINDOW = 6.0  # Rates are taken over this long.
-_MOST_AWAKE = 16  # Threads of one process that are read closely while they run.
+RUNNING = "running"  # The `manner` of a thread that is in no system call.
+_WINDOW = 6.0  # Rates are taken over this many seconds.
+_MOST_AWAKE = 16  # So many threads of one process have their counters and calls read while they run.
 _MOST_HABITS = 32
-_BARELY = 0.005  # Of a core.
+_BARELY = 0.005  # A thread that uses less of a core than this only wakes to check something.
 _NAP_LOOKS = 4
-_ACTIVE_AFTER, _ACTIVE_CPU = (
-    2.0,
-    1.0,
-)  # A process that runs so long after its start, or so much, has done something.
+# A process has done more than to start if it runs this long after its start, or has used this much CPU time.
+_ACTIVE_AFTER, _ACTIVE_CPU = 2.0, 1.0
 _MEMORY_SECONDS = 1.0
 _STACKS_KEPT = 16
+_IDLE = Usage()
 
 
 class Rates:
@@ -51,27 +50,29 @@ class Rates:
 
 
 class FollowedThread:
+    """One thread. `snapshot.Thread` explains the fields that it has too."""
+
     def __init__(self, pid: int, id: int, now: float) -> None:
         self.id, self.folder = id, f"/proc/{pid}/task/{id}"
-        self.counts: tuple[int, int, int] | None = None
+        self.counts: tuple[int, int, int] | None = None  # The scheduler's, as `procfs.schedule` gives them.
         self.ran_at = self.first_seen = now
         self.parked = self.seen_to_run = False
-        self.share = Usage()  # Since the last look, by the scheduler's counts.
+        self.share = Usage()  # Its share of a core since the last look.
         self.totals = Usage()
-        self.rates: Rates | None = None  # Only for a thread that is read closely.
+        self.rates: Rates | None = None  # Kept only for the few threads whose counters are read.
         self.children: list[int] = []
         self.call: SystemCall | None = None
         self.wait: Wait | None = None  # That call, with who holds what it waits for.
-        self.as_seen: Thread | None = None  # In the last snapshot, if nothing about it can have changed.
+        # Its entry in the last snapshot, which is used again as long as nothing about it can have changed.
+        self.as_seen: Thread | None = None
         self.settled = False  # It is parked, and `call` has been read since.
         self.dormant = False  # It is parked in a futex, from which only its own process can wake it.
-        self.naps: list[
-            SystemCall
-        ] = []  # Its last timed call, once for each look at which that may stand in.
+        # Copies of its last timed call. Each stands in for one look that finds it waiting for a core.
+        self.naps: list[SystemCall] = []
         self.uninterruptible = ""
-        self.habits: Counter[Hashable] = Counter()
-        self.manner: Hashable = None  # The present wait, as `habits` counts it.
-        # From its stacks.
+        self.manner: Hashable = None  # The kind of its present wait: the call, or the descriptors waited on.
+        self.habits: Counter[Hashable] = Counter()  # How often it has come back from each manner of wait.
+        # The rest comes from its Python stacks.
         self.foreign = False
         self.place: Place | None = None
         self.place_at = -math.inf
@@ -81,9 +82,8 @@ class FollowedThread:
         self.read_in: Hashable = None  # Its manner when that place was read.
         self.there_since: float | None = None
         self.flits = False
-        self.without_gil = (
-            0  # For how many stacks in a row it has been at one line, and has not held the GIL.
-        )
+        # For how many stacks in a row it has been at one line, and has not held the GIL.
+        self.without_gil = 0
         self.stack: Hashable = None
         self.stack_at = now
         self.activity = -1.0, -1.0  # Its counts of faults and writes when that stack was read.
@@ -100,11 +100,13 @@ class FollowedThread:
 
     @property
     def stands(self) -> bool:
-        """Whether it is parked, or keeps going back to one wait. Then it is worth a search for whom it waits."""
+        """Whether it is parked, or keeps going back to one wait. Only then is the host searched for its holders."""
         return self.settled or self.there_since is not None
 
 
 class FollowedProcess:
+    """One process. Each look calls `glance`, and then `examine` and `note_traffic` unless its worker is moving."""
+
     def __init__(self, pid: int, stat: procfs.Stat, now: float) -> None:
         self.pid, self.folder, self.stat = pid, f"/proc/{pid}", stat
         self.born_at = now - stat.age
@@ -113,7 +115,7 @@ class FollowedProcess:
         self.descriptors: dict[int, str] = {}
         self.program = procfs.link(f"{self.folder}/exe")
         self.traceable = True
-        self._tried = ""  # The program of which `traceable` is known.
+        self._tried = ""  # The program that it ran when `traceable` was found out.
         self.active = False
         self.alive_at = now
         self.killed_at = math.inf  # When it was first seen with SIGKILL pending.
@@ -125,7 +127,7 @@ class FollowedProcess:
         self.rates = Rates()
         self.socket_bytes: dict[str, tuple[int, int]] = {}
         self._clock: int | None = None
-        self._described_at: int | None = None  # The clock when its descriptors were read.
+        self._described_at: int | None = None  # Its CPU clock when its descriptors were last read.
 
     @property
     def children(self) -> list[int]:
@@ -165,11 +167,8 @@ class FollowedProcess:
             self._described_at = self._clock
             self.descriptors = procfs.descriptors(self.pid)
             if (program := procfs.link(f"{self.folder}/exe")) != self._tried or not program:
-                self.program, self._tried, self.traceable = (
-                    program or self.program,
-                    program,
-                    may_trace(self.pid),
-                )
+                self.program, self._tried = program or self.program, program
+                self.traceable = may_trace(self.pid)
             totals = Usage(*map(sum, zip(self.stat.own, self.stat.reaped, strict=True)))
             self.totals = _keeping_sockets(procfs.with_io(totals, self.folder), self.totals)
         awake = [thread for thread in self.threads.values() if not thread.parked]
@@ -189,7 +188,8 @@ class FollowedProcess:
                     self._date_back(thread, clocks)
                 if now - thread.ran_at >= settle:
                     self._read_parked(thread, now)
-                    if thread.id == self.pid and not self.active:  # Two looks may be far apart.
+                    # Looks may be far apart, so ask the scheduler when it really ran last.
+                    if thread.id == self.pid and not self.active:
                         self.active = self._is_past_its_start(clocks.last_ran(thread.folder) or 0.0)
 
     def note_traffic(self, sockets: Iterable[tuple[str, int, int]], now: float) -> None:
@@ -198,16 +198,14 @@ class FollowedProcess:
         The kernel does not count those by thread. They go to the one that waits on the connection, or else to the
         one that has run most.
         """
-        before, self.socket_bytes = (
-            self.socket_bytes,
-            {key: (sent, received) for key, sent, received in sockets},
-        )
-        moved = [
-            (key, sent - earlier[0], received - earlier[1])
-            for key, (sent, received) in self.socket_bytes.items()
-            if (earlier := before.get(key, (0, 0) if self.rates.usage else (sent, received)))
-            != (sent, received)
-        ]
+        before = self.socket_bytes
+        self.socket_bytes = {key: (sent, received) for key, sent, received in sockets}
+        moved = []
+        for key, (sent, received) in self.socket_bytes.items():
+            # The bytes of a new connection have all passed since the last look, unless this is the first.
+            sent_before, received_before = before.get(key, (0, 0) if self.rates.usage else (sent, received))
+            if (sent, received) != (sent_before, received_before):
+                moved.append((key, sent - sent_before, received - received_before))
         close = [thread for thread in self.threads.values() if thread.rates]
         if moved and close:
             busiest = max(self.threads.values(), key=lambda thread: thread.share.user)
@@ -236,7 +234,8 @@ class FollowedProcess:
         ids = procfs.numbers_in(f"{self.folder}/task", procfs.MOST_THREADS)
         before = self.threads
         self.threads = {id: before.get(id) or FollowedThread(self.pid, id, now) for id in ids}
-        lost_a_thread = not before.keys() <= self.threads.keys()  # Its children have gone to another.
+        # Another thread has taken over its children.
+        lost_a_thread = not before.keys() <= self.threads.keys()
         seconds = max(now - self.looked_at, 1e-3) * 1e9
         for thread in self.threads.values():
             counts, earlier = procfs.schedule(thread.folder), thread.counts
@@ -254,6 +253,7 @@ class FollowedProcess:
                 self._note_return(thread, now)
 
     def _note_return(self, thread: FollowedThread, now: float) -> None:
+        """The thread has run since the last look, so its wait is over."""
         if thread.manner and (thread.manner in thread.habits or len(thread.habits) < _MOST_HABITS):
             thread.habits[thread.manner] += 1
         thread.ran_at, thread.seen_to_run = now, True
@@ -261,6 +261,7 @@ class FollowedProcess:
         thread.call, thread.manner, thread.settled, thread.uninterruptible = None, None, False, ""
 
     def _date_back(self, thread: FollowedThread, clocks: procfs.SchedulerClocks) -> None:
+        """For a thread that was already parked at our first look, find out since when."""
         if (ran_at := clocks.last_ran(thread.folder)) is not None:
             thread.ran_at = min(max(ran_at, self.born_at), thread.ran_at - 1e-6)
             self.active |= self._is_past_its_start(thread.ran_at)
@@ -272,7 +273,7 @@ class FollowedProcess:
         if not thread.foreign or thread.uninterruptible:
             self._read_call(thread, now - thread.ran_at)
         thread.dormant = "futex" in kernel_function(thread.folder)
-        # One that is ready to run, and has had no core since the last look, is asked again.
+        # A thread may only seem parked, because it has had no core since the last look. That one is read again.
         thread.settled = bool(stat and stat.state in "SD")
 
     def _read_call(self, thread: FollowedThread, waited: float) -> None:
@@ -301,15 +302,12 @@ class FollowedProcess:
             thread.manner = call.call, call.timeout is None
 
 
-_IDLE = Usage()
-
-
 def _keeping_sockets(fresh: Usage, old: Usage) -> Usage:
     return fresh._replace(sent=old.sent, received=old.received)
 
 
 def runs_python(process: FollowedProcess) -> bool:
-    """By its program, or by a library that it has loaded, as uWSGI has."""
+    """Told by the name of its program, or by its having loaded libpython, as uWSGI has."""
     if os.path.basename(process.program).lower().startswith("python"):
         return True
     maps = procfs.within(_MEMORY_SECONDS, lambda: procfs.read(f"{process.folder}/maps", 2**20))

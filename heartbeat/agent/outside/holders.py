@@ -33,12 +33,13 @@ class _Lock(NamedTuple):
 
 
 class Holders:
-    """For one look. It reads the host's tables of sockets and locks once, and only if they are needed.
+    """Is made anew for each look. It reads the host's tables of sockets and locks once, and only if they are needed.
 
-    `descriptors` are those of every process in view, by pid. The other two are kept from look to look. `strangers`
-    has, for a pipe or socket, the processes out of view that a search has found to have it. `taken` has, for a socket
-    whose peer is blocked in a write, how much has been read from it, and since when that is so. No process that is not
-    `within` is read, or given as a holder.
+    `descriptors` are those of every process in view, by pid. If `within` is given, no other process than those is
+    read, or named as a holder. The caller keeps the other two arguments from look to look:
+
+    - `strangers` has, for a pipe or socket, the processes out of view that a search has found to have it open.
+    - `taken` has, for a socket whose peer is blocked in a write, how much has been read from it, and since when.
     """
 
     def __init__(
@@ -71,9 +72,10 @@ class Holders:
         return tuple(path for path in locked if not _is_our_file(path))
 
     def wait(self, pid: int, thread: int, call: SystemCall, children: Collection[int], search: bool) -> Wait:
-        """With `search`, an end that no process in view has is sought among the others of the host."""
+        """With `search`, an other end that no process in view has open is sought among all processes of the host."""
         numbers = call.descriptors
-        if call.vague and call.call is Call.IO:  # It is in one of its pipes, and which is not told.
+        # Without the right to trace we only know that it waits on a pipe, so it may be any of its pipes.
+        if call.vague and call.call is Call.IO:
             writing = call.verb != "reading"
             pipes = [n for n, target in self._descriptors[pid].items() if target.startswith("pipe:")]
             numbers = tuple((n, writing) for n in pipes if procfs.access(pid, n)[writing])
@@ -110,7 +112,7 @@ class Holders:
         return wait
 
     def retried_lock(self, pid: int, wait: Wait) -> Wait:
-        """For a library that sleeps between its tries, as SQLite does: a locked file that its process has open."""
+        """SQLite and others sleep between their tries at a lock. Adds the locked file that the process has open."""
         held = [
             lock for lock in self._locks if not lock.waiting and lock.pid > 0 and self._may_read(lock.pid)
         ]
@@ -157,7 +159,7 @@ class Holders:
         )
 
     def _untaken_for(self, pid: int, peer: int) -> float:
-        """A slow reader may take minutes to make so much room that the writer is woken, so its own side is timed."""
+        """For how long the peer has read nothing. A slow reader may take minutes to make room enough to wake us."""
         if (other := self._namespace(pid).get(peer)) is None:
             return 0.0
         taken = other.received - other.queued
@@ -209,11 +211,14 @@ class Holders:
         return ({stat.parent for stat in stats} - set(pids)).isdisjoint(self._descriptors)
 
     def _other_ends(self, pid: int, target: str, writing: bool, search: bool) -> tuple[int, ...]:
+        """The processes that have a pipe open in the other direction."""
+
         def has_other_end(holder: int, number: int) -> bool:
             return procfs.access(holder, number)[not writing]
 
         holders = [holder for holder, number in self._index.get(target, ()) if has_other_end(holder, number)]
-        # A pipe is handed down from parent to child, so the parent may have it whoever else does.
+        # A search of the whole host is costly. Pipes are handed down from parent to child, so if a holder is in
+        # view already, only the parent is searched as well.
         parent = procfs.stat(f"/proc/{pid}") if search and target not in self._strangers else None
         among = None if writing and not holders else [parent.parent] if parent else []
         strangers = self._search(target, search, among)
@@ -231,6 +236,7 @@ class Holders:
     def _search(
         self, target: str, allowed: bool, among: list[int] | None = None, key: str = ""
     ) -> tuple[int, ...]:
+        """The processes out of view that have `target` open. The answer is remembered under `key`."""
         key = key or target
         if allowed and key not in self._strangers:
             found, read = [], 0
@@ -322,5 +328,5 @@ def _is_our_file(path: str) -> bool:
 
 
 def _kind_of_file(pid: int, thread: int) -> Thing:
-    """Told by where the thread sleeps, since asking the file itself could hang."""
+    """Tells a named pipe from a file by where the thread sleeps, since asking the file itself could hang."""
     return Thing.FIFO if _IN_A_FIFO.search(kernel_function(f"/proc/{pid}/task/{thread}")) else Thing.FILE

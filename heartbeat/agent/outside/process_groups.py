@@ -18,7 +18,7 @@ _MOST_MAPS = 4 * 2**20
 
 
 def has_joined(pid: int) -> bool:
-    """It may block, as any reading of a process's memory map can."""
+    """Whether it has joined a torch process group or loaded MPI. Reading its memory map may block."""
     if _has_torchs_threads(pid):
         return True
     mapped = procfs.read(f"/proc/{pid}/maps", _MOST_MAPS)
@@ -29,7 +29,7 @@ def has_joined(pid: int) -> bool:
 def spawned_ranks(processes: Iterable[FollowedProcess]) -> list[int]:
     """The children of one process that make up a whole job, in the order of their start, which is that of their ranks.
 
-    None if they have a connection to another host, or a sibling has ended, since then their numbers are not known.
+    Empty if they have a connection to another host, or a sibling has ended, since then their numbers are not known.
     """
     siblings = defaultdict(list)
     for one in sorted(processes, key=lambda one: (one.stat.born, one.pid)):

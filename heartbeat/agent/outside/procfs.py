@@ -176,7 +176,7 @@ def memory(pid: int, address: int, size: int) -> bytes:
 
 
 class SchedulerClocks:
-    """Tells when a thread last ran, for one that was parked before we came.
+    """Tells when a thread last ran, which is needed for one that was already parked at our first look.
 
     The scheduler stamps a thread with the clock of the processor that it ran on. Those clocks fall behind the
     monotonic one by the time that each spends in interrupts, so the calling thread visits that processor and

@@ -23,8 +23,9 @@ MOST_PROCESSES = 256  # Of one worker.
 _MOST_STRANGERS = 64
 _MOST_SEARCHED = 8192
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/neuron")
-_FRESH_FOR = 12.0  # The place of a thread that has run since its stack was read, while stacks are read often.
-# The kernel counts what these send among their writes, which it does not for send(2).
+# While a worker's stacks are read often, a thread's last place holds for this long even if it has run since.
+_FRESH_FOR = 12.0
+# These programs answer with write(2), so the kernel counts their answers. It does not count those of send(2).
 _ANSWER_BY_WRITE = ("node", "nodejs")
 
 
@@ -48,12 +49,14 @@ class Reader:
     def __init__(self, settle: float, within: Callable[[], Collection[int]] | None = None) -> None:
         self.families: dict[str, Family] = {}  # By the worker's incarnation.
         self.stacks: dict[int, PythonStacks] = {}  # By pid.
-        self.departed: list[tuple[str, FollowedProcess]] = []  # With their workers, until someone takes them.
+        # The processes that have gone, each with its worker, until `Descendants` takes them.
+        self.departed: list[tuple[str, FollowedProcess]] = []
         self._settle, self._within = settle, within
         self._lines = SourceLines()
         self._insights = Insights()
-        # No worker's, but they hold what a worker waits for.
+        # The processes that are part of no worker, but hold something that a worker waits for.
         self._strangers: dict[int, FollowedProcess] = {}
+        # `Holders` keeps these two from look to look.
         self._searched: dict[str, tuple[int, ...]] = {}
         self._taken: dict[int, tuple[int, float]] = {}
 
@@ -63,7 +66,7 @@ class Reader:
         self.families = {s.incarnation: self.families.get(s.incarnation) or Family() for s in subjects}
         roots = {subject.pid: subject.incarnation for subject in subjects}
         claimed: set[int] = set()
-        # One that has just become a worker takes its processes out of its parent's family.
+        # New workers go first, since they take their processes out of their parent's family.
         for subject in sorted(subjects, key=lambda subject: bool(self.families[subject.incarnation].members)):
             family = self.families[subject.incarnation]
             if subject.incarnation in due:
@@ -125,6 +128,7 @@ class Reader:
         others: Collection[int],
         now: float,
     ) -> None:
+        """Find the worker's processes anew, leaving out the `others` and all that is beneath them."""
         before, family.members, family.examined = family.members, {}, False
         # A process whose parent has ended is no longer anyone's child here, and still part of the worker.
         pids, orphans = [subject.pid], [*before, *(_adopted(subject.pid) if subject.command else ())]
@@ -165,6 +169,7 @@ class Reader:
         one.file_locks = holders.file_locks(one.pid)
 
     def _read_backlog(self, family: Family, holders: Holders, now: float) -> None:
+        """Find out which sockets the worker's threads attend to, and let `Backlogs` judge the queues on them."""
         family.examined = True
         each = {one: sockets for one in self._living(family) if (sockets := holders.sockets(one.pid))}
         watched: set[str] = set()
@@ -219,7 +224,7 @@ class Reader:
         fresh_for: float = 0.0,
     ) -> Process:
         stacks = self.stacks.get(one.pid)
-        # The threads of a native library that sleep say nothing, and there may be hundreds.
+        # The sleeping threads of native libraries are left out. They say nothing, and there may be hundreds.
         threads = [
             t for t in one.threads.values() if not (t.foreign and t.settled) or t.uninterruptible or t.rates
         ]

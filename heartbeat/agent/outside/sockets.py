@@ -21,7 +21,11 @@ _STATES = sum(1 << state for state in (_ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LI
 _SOCK_DIAG, _BY_FAMILY, _DUMP = 4, 20, 0x301
 _HEADER, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=HH")
 _INET = struct.Struct("=BB2x2s2s16s16s16xI8xI")  # Family, state, ports, addresses, receive queue and inode.
-_TCP_INFO, _TCP_FIELDS = 2, struct.Struct("=44xI4xI64xQQ")  # Since data was sent and received; bytes of each.
+# Time since data was sent and received, and bytes.
+_TCP_INFO, _TCP_FIELDS = (
+    2,
+    struct.Struct("=44xI4xI64xQQ"),
+)
 _UNIX = struct.Struct("=xBBxI8x")  # Type, state and inode.
 _UNIX_NAME, _UNIX_PEER, _UNIX_QUEUES = 0, 2, 4
 _UNIX_SHOW = 0x01 | 0x04 | 0x10
@@ -53,7 +57,7 @@ class Socket(NamedTuple):
 
     @property
     def spoke_last(self) -> bool:
-        # SYN counts as one.
+        # The kernel counts the opening of a connection as one byte.
         return self.sent > 1 and (not self.received or self.sent_ago < self.received_ago)
 
     @property

@@ -53,7 +53,7 @@ _ON_ONE_DESCRIPTOR = {
     "flush": ("flushing", True),
     "connect": ("connecting to", True),
 }
-# For want of the right to trace: by the name of the kernel function.
+# Without the right to trace, the kind of call is told by the name of the kernel function in which the thread sleeps.
 _FUNCTIONS = [
     (re.compile(pattern), call, verb)
     for pattern, call, verb in [

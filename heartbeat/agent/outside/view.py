@@ -32,14 +32,20 @@ from heartbeat.core.model.stance import Sighting
 from heartbeat.core.text import private
 from heartbeat.system.tasks import keep_thread
 
+# The least time between two looks: normally, at a worker whose counts advance, at one that is watched closely, and
+# in a short watch.
 _CALM_EVERY, _MOVING_EVERY, _CLOSE_EVERY, _SHORT_EVERY = 2.0, 5.0, 0.5, 0.25
-_CALM_SHARE, _CLOSE_SHARE = 0.0025, 0.05  # Of a core.
+# The looks are spaced so that they take no more of a core than this.
+_CALM_SHARE, _CLOSE_SHARE = (
+    0.0025,
+    0.05,
+)
 _LONGEST_REST = 30.0
 _CLOSE_FOR = 30.0  # After that, a worker that still stands is unlikely to move in the next half second.
 _SETTLE = 4.0  # A thread that is parked for less is between two pieces of work.
 _DIES_WITHIN = 3.0  # Giving back much memory takes a killed process a moment.
-_SIGN_HOLDS = 2.5  # A look can fall between two bursts of work.
-_HOLDS_FOR = 3 * _LONGEST_REST  # What the thread has said is dropped if it has hung since.
+_SIGN_HOLDS = 2.5  # A sign of work is kept for so long, since a look can fall between two bursts.
+_HOLDS_FOR = 3 * _LONGEST_REST  # Older sightings are dropped, since the view's own thread must have hung.
 _NO_PROC = "this system has no /proc of ours to read, so only life and exit are seen; run it on Linux"
 
 
@@ -104,7 +110,8 @@ class OutsideView:
         self.sightings = current = {}
         for subject in self._subjects:
             then, sighting = sighted.get(subject.incarnation) or (subject, None)
-            # It was seen with the processes that have since become ranks, and their trouble is not its own.
+            # A launcher's last sighting may include processes that have since been listed as ranks. Their
+            # trouble is not its own, so that sighting is dropped.
             speaks_for_ranks = subject.incarnation in self.descendants.launchers and not (
                 then.launcher or then.lockstep
             )
@@ -175,7 +182,7 @@ class OutsideView:
         return calm_round and now - self._looked_at.get(subject.incarnation, -math.inf) >= rest
 
     def _closely_watched(self, subjects: Sequence[Subject], now: float) -> set[str]:
-        """Those that their own counts put in doubt, that leave work waiting, or whose job of ranks may stand still."""
+        """The workers that their own counts put in doubt, that leave work waiting, or whose job may stand still."""
         stood: set[str] = set()
         close = {subject.incarnation for subject in subjects if subject.urgent or self._short}
         for subject in subjects:
@@ -189,9 +196,10 @@ class OutsideView:
             if subject.lockstep and seen.since is not None and seen.seen_at - seen.since >= _SETTLE:
                 stood.add(subject.group)
         close |= {s.incarnation for s in subjects if s.lockstep and s.group in stood and not s.moving}
-        # Of any other worker only its stacks tell whether it has moved on, so what they have shown must be kept.
-        told = {s.incarnation for s in subjects if s.reports or s.lockstep}
-        for incarnation in (self._close_since.keys() - close) & told:
+        # When a close watch ends, a rank or a worker that reports has moved on, and its old stacks would mislead.
+        # Any other worker keeps them, since only they can tell whether it has moved.
+        moved_on = {s.incarnation for s in subjects if s.reports or s.lockstep}
+        for incarnation in (self._close_since.keys() - close) & moved_on:
             for stacks in self._stacks_of(incarnation):
                 stacks.forget_motion()
         self._close_since = {incarnation: self._close_since.get(incarnation, now) for incarnation in close}
@@ -204,6 +212,7 @@ class OutsideView:
     def _conclude(
         self, subjects: Sequence[Subject], due: Sequence[Subject], close: set[str], now: float
     ) -> None:
+        """Reason about what was read, and publish the sightings for the agent's loop."""
         families = self._reader.families
         # The first look only notes the counts that the second compares.
         ready = [
@@ -225,7 +234,7 @@ class OutsideView:
             self._wake()
 
     def _complete(self, sighting: Sighting, subject: Subject, now: float) -> Sighting:
-        """Add what takes no reasoning."""
+        """Add what is remembered from earlier looks, what could not be read, and the worker's use of resources."""
         every = self._stacks_of(subject.incarnation)
         processes = [stacks.process for stacks in every]
         self._signs |= {(subject.incarnation, thread): (sign, now) for thread, sign in sighting.work.items()}
@@ -234,7 +243,7 @@ class OutsideView:
         problem = next(filter(None, (stacks.problem for stacks in every if stacks.python)), "")
         first = next((stacks for stacks in every if stacks.python), None)
         if subject.counted and subject.lockstep and first:
-            # One stack of a thread that runs may have caught it between two calls.
+            # A thread that runs needs two stacks, since one may have caught it between two calls.
             lead = first.process.threads.get(next(iter(subject.threads), 0)) or first.process.threads.get(
                 first.process.pid
             )
@@ -246,7 +255,7 @@ class OutsideView:
         if sighting.doing is Doing.STILL and sighting.standstill is not Standstill.DEADLOCK:
             lost = self.descendants.lost.get(subject.incarnation, ())
             sighting = replace(sighting, holders=sighting.holders or lost)
-        # A start that is worked out from an age differs a little at each look, which monitors need not hear of.
+        # A start that is worked out from an age differs a little at each look. Keeping the old one saves a report.
         since, (_, last) = sighting.since, self._sighted.get(subject.incarnation) or (subject, Sighting())
         if since is not None and last.since is not None and abs(since - last.since) < _CLOSE_EVERY:
             since = last.since
@@ -273,6 +282,7 @@ def _worth_a_look(subjects: Iterable[Subject]) -> set[tuple[str, bool]]:
 
 
 def _resources_of(sighting: Sighting, subject: Subject) -> Sighting:
+    """What still holds of a sighting that is out of date."""
     return Sighting(
         pending=subject.lockstep,
         blind=sighting.blind,
@@ -283,7 +293,7 @@ def _resources_of(sighting: Sighting, subject: Subject) -> Sighting:
 
 
 def _gist(sighted: tuple[Subject, Sighting]) -> tuple[object, ...]:
-    """What is worth waking the agent for, as it changes a verdict now."""
+    """The parts of a sighting that can change a verdict at once. The agent is woken when they change."""
     subject, seen = sighted
     stands = seen.doing in (Doing.WAITING, Doing.STILL) or seen.standstill is Standstill.DEADLOCK
     return (seen.call, seen.location, seen.pending, bool(seen.work)) if stands or subject.urgent else ()

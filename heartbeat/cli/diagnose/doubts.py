@@ -19,7 +19,7 @@ from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
 from heartbeat.core.text import fold, natural
 
-_MOMENT = 3.0  # One that has stood for less was seen to move.
+_MOMENT = 3.0  # A worker that has stood still for less than this was seen to move.
 _MARGIN = 5.0
 _AT_WORK = (Doing.MOVING, Doing.WORKING)
 _ENDED_RANK = "the whole job runs on this host, so look in its output for a rank that has ended"

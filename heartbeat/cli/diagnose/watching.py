@@ -43,14 +43,15 @@ from heartbeat.system.tasks import in_thread
 MOST_ROOTS = 512
 OVERTIME = 10.0  # On a starved host the watch goes on for up to this long, until it has seen enough.
 STACKS_WITHIN = 20.0
-LONGER = 65.0  # Every standstill that is seen from outside reaches its deadline within this, unless it has earned more.
-_CLEAR_FOR = 3  # Seconds. One look may miss a standstill that the next finds again.
+# An unclear case is watched for so much longer. That is enough for any standstill to reach its usual deadline.
+LONGER = 65.0
+_CLEAR_FOR = 3  # For so many seconds a case must stay clear, since one look may miss a standstill.
 _ENOUGH_LOOKS = 6
 _FIRST_LOOKS = 3  # It takes so many to find the ranks and see them twice.
 _NCCL_ANSWERS_WITHIN = 6.0
 _NEARLY = 1.5  # A standstill that is this close to its deadline is worth the wait.
 _PASSING = 10.0  # A command that nobody named, and that ends younger than this, was no job.
-# The agent's own words for this are meant for whoever starts a daemon.
+# The agent has advice for this too, but that is about how to start a daemon.
 _DENIED = Gap(
     "not allowed to read stacks and system calls (ptrace is denied)",
     "run this with sudo, or on other hosts with --remote 'sudo -n heartbeat'; a container needs CAP_SYS_PTRACE",
@@ -205,6 +206,7 @@ async def _wait(agent: Agent, seconds: float) -> None:
 
 
 async def _wait_longer(agent: Agent, in_doubt: Callable[[], bool]) -> None:
+    """Go on watching for as long as the verdict is in doubt, and more time could settle it."""
     last, clear, before = time.monotonic() + LONGER, _CLEAR_FOR, _standing(agent)
     while (left := last - time.monotonic()) > 0:
         agent.poll()
@@ -213,7 +215,7 @@ async def _wait_longer(agent: Agent, in_doubt: Callable[[], bool]) -> None:
         pending = any(seen.pending and (seen.what or not seen.seen_at) for seen in sightings)
         seen_too_little = agent.view.can_see and (agent.view.looks < _ENOUGH_LOOKS or pending)
         clear = 0 if (seen_too_little or _is_decided_within(left, agent)) and in_doubt() else clear + 1
-        # One that stands anew has gone on, as a client does from one slow request to the next.
+        # A worker whose standstill has begun anew has moved, as a client does from one slow request to the next.
         went_on = any(since > before.get(worker, since) + 1 for worker, since in _standing(agent).items())
         if clear >= _CLEAR_FOR or (clear and went_on):
             return
@@ -241,6 +243,7 @@ def _is_decided_within(seconds: float, agent: Agent) -> bool:
 
 
 def _has_passed(report: Report) -> bool:
+    """Whether it was only a passing command, which has ended during the watch."""
     young = report.age - report.state_age < _PASSING
     return report.state in ENDED and not report.lockstep and (young or report.state is State.FINISHED)
 
@@ -281,7 +284,7 @@ async def _stacks(
 
 
 def _without_denial(reason: str, pid: int) -> str:
-    """It is said once for all, and not in the row of each worker."""
+    """That we may not trace is said once for all workers, so it is taken out of each one's reason."""
     return reason.removesuffix(f"; {py_spy.denied(pid)}") if py_spy.DENIED in reason else reason
 
 
@@ -293,6 +296,7 @@ def _blindness(why: str) -> Gap:
 
 
 def _identity(reports: Sequence[Report]) -> str:
+    """It is the same for one host that is reached under two names, so that its workers are counted once."""
     place = procfs.read("/proc/sys/kernel/random/boot_id") or os.urandom(8), procfs.link("/proc/self/ns/pid")
     return hashlib.sha256(ascii((place, sorted(r.incarnation for r in reports))).encode()).hexdigest()[:32]
 

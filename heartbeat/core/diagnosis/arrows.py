@@ -83,7 +83,10 @@ def _polled_for(ranks: Sequence[Member]) -> list[Member]:
     """The minority that does not poll, as when one rank fetches a file and the others watch for it."""
     others = [rank for rank in ranks if not rank.stance.polls]
     seen = all(rank.stance.doing in (Doing.STILL, Doing.WORKING) for rank in others)
-    return others if seen and 2 * len(others) <= len(ranks) else []
+    # Ranks that have ended need nothing more, so they do not hurry one that is within its own deadline.
+    needed = any(rank.stance.polls and rank.stance.call != EXIT for rank in ranks)
+    late = needed or all(rank.stance.overdue for rank in others)
+    return others if seen and late and 2 * len(others) <= len(ranks) else []
 
 
 def _takes_part(rank: Member) -> bool:

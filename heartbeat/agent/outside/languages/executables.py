@@ -10,9 +10,8 @@ from heartbeat.agent.outside import procfs
 
 # From elf.h, for 64-bit programs on little-endian machines.
 _MAGIC = b"\x7fELF\x02\x01"
-_HEADER = struct.Struct(
-    "<24xQ8xQ12xHH"
-)  # Entry point, start and count of the sections, and the one with their names.
+# Entry point, start and count of the sections, and the one with their names.
+_HEADER = struct.Struct("<24xQ8xQ12xHH")
 _SECTION = struct.Struct("<I12xQQQ24x")  # Name, address, offset in the file and size.
 _SYMBOL = struct.Struct("<I4xQ8x")  # Name and address.
 _AT_ENTRY = 9

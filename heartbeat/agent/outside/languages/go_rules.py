@@ -41,9 +41,8 @@ class Goroutine(NamedTuple):
     wait: GoWait
     awaited: int = 0  # The address of the channel, lock or group. 0 if that is not known.
     is_global: bool = False  # That is in a global variable, so every goroutine knows it.
-    knows: frozenset[int] | None = (
-        frozenset()
-    )  # The awaited addresses that its stack leads to. None if not read.
+    # The awaited addresses that its stack leads to. None if not read.
+    knows: frozenset[int] | None = frozenset()
     location: str = ""  # Its innermost line outside the standard library.
     functions: tuple[str, ...] = ()  # Those outside the standard library that it is in, the innermost first.
     is_main: bool = False

@@ -15,9 +15,8 @@ _MAGIC = (0xFFFFFFF0, 0xFFFFFFF1)
 # The magic number, the count of functions, the start of the code, and the offsets of five tables.
 _HEADER = struct.Struct("<I4xQ8xQ5Q")
 _ROW = struct.Struct("<II")  # Where a function's code starts, and where its description is.
-_FUNCTION = struct.Struct(
-    "<4xi12xII4xI"
-)  # Offsets of its name, its files, its lines, and its package's files.
+# Offsets of its name, its files, its lines, and its package's files.
+_FUNCTION = struct.Struct("<4xi12xII4xI")
 _LONGEST_NAME, _LONGEST_RUNS = 512, 16384
 _MOST_KEPT = 4096
 

@@ -10,12 +10,10 @@ import os
 import platform
 import re
 import struct
-import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.languages.executables import Executable, Memory, memory_of, words_of
 from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, stuck_goroutines
@@ -61,14 +59,10 @@ _TAKE_THE_AWAITED = (
 )
 _MOST_GOROUTINES, _MOST_FRAMES, _LARGEST_STACK, _LARGEST_GLOBALS = 2048, 64, 2**16, 2**22
 _MOST_FOLLOWED = 4096  # Pointers that one reading follows out of the stacks.
+_MOST_SOUGHT = 64  # With more awaited things than this, all are taken to be in global variables.
 _OBJECT = 128  # So many bytes after a pointer are taken to be the object that it points to.
 _LOWEST_POINTER, _HIGHEST_POINTER = 2**16, 2**47
-_SHORTEST_REST, _LONGEST_REST, _SHARE = (
-    4.0,
-    30.0,
-    0.001,
-)  # Between readings; and the share of a core that they take.
-_READ_SECONDS = 2.0
+_READ_EVERY = 4.0
 
 
 class _Stack(NamedTuple):
@@ -89,7 +83,7 @@ class Goroutines:
             self._tables = GoTables(executable, memory)
             self._list = self._find_list(memory)
         self._goroutines: list[Goroutine] = []
-        self._read_at, self._rest = 0.0, 0.0
+        self._read_at = 0.0
         self._stuck_since: dict[tuple[int, int], float] = {}
 
     def insight(self, family: Sequence[FollowedProcess], now: float) -> Insight | None:
@@ -98,8 +92,8 @@ class Goroutines:
             self._stuck_since, self._read_at = {}, 0.0
             return None
         ran_at = max(thread.ran_at for thread in process.threads.values())
-        if not self._read_at or (ran_at >= self._read_at and now - self._read_at >= self._rest):
-            self._read_at, self._goroutines = now, procfs.within(_READ_SECONDS, self.read) or []
+        if not self._read_at or (ran_at >= self._read_at and now - self._read_at >= _READ_EVERY):
+            self._read_at, self._goroutines = now, self.read()
         if not any(one.is_main or one.wait is GoWait.RUNNING for one in self._goroutines):
             return None
         # One thread waits for the network, and its timeout is that of the next timer.
@@ -137,15 +131,12 @@ class Goroutines:
         raise LookupError("no list of goroutines was found")
 
     def read(self) -> list[Goroutine]:
-        """Empty if there are too many, or if the memory changed too much meanwhile. It may block."""
-        began = time.thread_time()
-        with contextlib.suppress(struct.error, ValueError), memory_of(self._process.pid) as memory:
+        """Empty if there are too many, or if the memory changed too much meanwhile."""
+        with contextlib.suppress(OSError, struct.error, ValueError), memory_of(self._process.pid) as memory:
             items, length = words_of(memory(self._list, 16))
             addresses = words_of(memory(items, 8 * length)) if length <= _MOST_GOROUTINES else ()
             stacks = [stack for address in addresses if (stack := self._stack(address, memory))]
-            goroutines = self._with_knowledge(stacks, memory)
-            self._rest = min(max((time.thread_time() - began) / _SHARE, _SHORTEST_REST), _LONGEST_REST)
-            return goroutines
+            return self._with_knowledge(stacks, memory)
         return []
 
     def _stack(self, address: int, memory: Memory) -> _Stack | None:
@@ -177,8 +168,12 @@ class Goroutines:
         """Adds which awaited things each stack points to, directly or by way of one object."""
         awaited = sorted({stack.goroutine.awaited for stack in stacks} - {0})
         channels = {s.goroutine.awaited for s in stacks if s.goroutine.wait in (GoWait.SEND, GoWait.RECEIVE)}
-        variables = (memory(at, min(size, _LARGEST_GLOBALS)) for at, _, size in self._globals if awaited)
-        in_globals = {one for data in variables for one in set(awaited).intersection(words_of(data))}
+        variables = b"".join(
+            memory(at, min(size, _LARGEST_GLOBALS)) for at, _, size in self._globals if awaited
+        )
+        in_globals = {
+            one for one in awaited if len(awaited) > _MOST_SOUGHT or one.to_bytes(8, "little") in variables
+        }
         objects: dict[int, tuple[int, ...]] = {}
 
         def known_by(words: Sequence[int]) -> frozenset[int] | None:

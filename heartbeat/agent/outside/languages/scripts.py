@@ -1,12 +1,13 @@
-"""Follows a shell through its script, to find the two ways in which a script hangs while every process looks well.
+"""Follows a shell through its script, to find the ways in which a script hangs while every process looks well.
 
 - It retries for ever, as in `until curl ...; do sleep 2; done`. To the kernel that is a loop like any other.
 - In the middle of its work it waits for input: at a prompt, on a named pipe, or on the script's own standard input,
   as `grep PATTERN $FILE` does if the variable is empty. To the kernel that is a filter with nothing to do.
 
-Either may also be a slow wait that ends well, so neither is confirmed early.
+Each may also be a slow wait that ends well, so none is confirmed early.
 """
 
+import contextlib
 import math
 import os
 import re
@@ -24,11 +25,9 @@ from heartbeat.core.text import printable, private
 
 SHELLS = frozenset({"bash", "dash", "sh", "ash", "busybox", "ksh", "mksh", "zsh"})
 _FOR_PEOPLE = SHELLS | {"less", "more", "pager", "ed", "nano"}  # These are meant to wait at a terminal.
-_AWAITS_A_LINE = re.compile(
-    r"\btail .*-\w*[fF]\b.* grep (?:-\w+ )*-\w*(?:q|m ?1).*"
-)  # Following a log until it has a match.
+# A pipeline that follows a log until a line matches.
+_AWAITS_A_LINE = re.compile(r"\btail .*-\w*[fF]\b.* grep (?:-\w+ )*-\w*(?:q|m ?1).*")
 _LARGEST_SCRIPT = 2**17
-_READ_SECONDS = 1.0
 _LONGEST_TRY = 15.0  # A command that runs for longer is the script's work, which the loop only starts again.
 # A loop that pauses for longer than this expects a long wait, so it gets this many tries before it is judged.
 _SHORT_PAUSE, _LEAST_TRIES = 5.0, 30
@@ -89,8 +88,9 @@ class FollowedScript:
             (one for one in family if one.stat.parent == shell.pid), key=lambda one: -one.born_at
         )
         if shell.threads[shell.pid].ran_at >= self._read_at:
-            self._read_at = now
-            self._command = procfs.within(_READ_SECONDS, lambda: self._find_command(children[:1]))
+            self._read_at, self._command = now, None
+            with contextlib.suppress(OSError):  # It has just ended.
+                self._command = self._find_command(children[:1])
         command, youngest = self._command, next(iter(children), None)
         if command:
             self._note_retries(command, youngest, now)
@@ -100,17 +100,15 @@ class FollowedScript:
             return self._is_retrying(self._retries, children, family, now)
         if command is None:
             return None
-        if not self._is_a_step(command):
-            return Insight(location=self._location(command))
-        return self._awaits_input(command, children, family) or Insight(
-            location=self._location(command), in_step=True
-        )
+        in_step = self._is_a_step(command)
+        stuck = self._awaits_input(command, children, family) if in_step else None
+        return stuck or Insight(location=self._location(command), in_step=in_step)
 
     def _location(self, command: Command) -> str:
         return self._name and f"{self._name}:{command.line}"
 
     def _find_command(self, youngest: Sequence[FollowedProcess]) -> Command | None:
-        """The one that the shell runs. Of another shell than Bash, it is known only if one alone fits its child."""
+        """The command that the shell runs. Except in Bash, it is known only if just one fits the youngest child."""
         if all(self._variables):
             with memory_of(self._process.pid) as memory:
                 line, text = (memory(at, size) for at, size in zip(self._variables, (4, 8), strict=True))
@@ -180,52 +178,39 @@ class FollowedScript:
         shell, main = self._process, self._process.threads[self._process.pid]
         line = " ".join(other.text for other in self._script.commands if other.line == command.line)
         on_the_line = [shell, *(one for one in children if one.stat.name in line)]
+        others = tuple(one.pid for one in family if one not in on_the_line)
         if children and (awaits_a_line := _AWAITS_A_LINE.search(line)):
             what = f"waiting for a line that does not come, in {private(printable(awaits_a_line[0], 60))}"
-            others = tuple(one.pid for one in family if one not in on_the_line)
             # While the log grows, whoever writes it is at work. The youngest child is the `grep` that reads it.
             since = max((thread.ran_at for thread in children[0].threads.values()), default=main.ran_at)
             return Insight(what, since, self._location(command), may_be_slow=True, helpers=others)
         for reader in on_the_line:
             if end := _awaited_input(reader, shell):
                 source = end.shown if end.thing in (Thing.FIFO, Thing.TERMINAL) else "its standard input"
-                who = (
-                    ""
-                    if reader is shell
-                    else f"for {private(printable(reader.stat.name, 32))}, which is waiting "
-                )
-                feeders = (
-                    [] if end.thing is Thing.TERMINAL else [one for one in family if one not in on_the_line]
-                )
+                name = private(printable(reader.stat.name, 32))
+                who = "" if reader is shell else f"for {name}, which is waiting "
                 return Insight(
                     f"waiting {who}for input from {source}",
                     max(reader.threads[reader.pid].ran_at, main.ran_at),
                     self._location(command),
                     may_be_slow=True,
-                    helpers=tuple(one.pid for one in feeders),
+                    helpers=() if end.thing is Thing.TERMINAL else others,
                     for_input=True,
                 )
         return None
 
 
 def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedProcess]) -> Insight | None:
-    """The same for a command that a Python program runs, and whose output that will read only at its end."""
+    """For a command that waits for input, while the Python program that runs it waits to capture all its output."""
     by_pid = {one.pid: one for one in family}
     caller = by_pid.get(command.stat.parent)
     if caller and os.path.basename(caller.program) in SHELLS:
         caller = by_pid.get(caller.stat.parent)
-    if not (
-        caller
-        and caller.active
-        and any(t.place and t.place.spot is Spot.HELPERS for t in caller.threads.values())
-    ):
+    places = (thread.place for thread in caller.threads.values()) if caller and caller.active else ()
+    if not (caller and any(place and place.spot is Spot.HELPERS for place in places)):
         return None
-    output = command.descriptors.get(1, "")
-    captured = (
-        output.startswith("pipe:")
-        and output != caller.descriptors.get(1)
-        and output in caller.descriptors.values()
-    )
+    output, callers = command.descriptors.get(1, ""), caller.descriptors
+    captured = output.startswith("pipe:") and output != callers.get(1) and output in callers.values()
     end = _awaited_input(command, caller) if captured else None
     if end is None or (end.thing is Thing.FIFO and end.name != caller.descriptors.get(0)):
         return None
@@ -248,19 +233,21 @@ def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | Non
     end = wait.ends[0]
     if end.thing is Thing.TERMINAL:
         return None if program in _FOR_PEOPLE else end
-    on_stdin = thread.call.descriptors == ((0, False),) and reader.descriptors.get(
-        0
-    ) == shell.descriptors.get(0)
-    return end if end.thing is Thing.FIFO or on_stdin else None
+    inherited = reader.descriptors.get(0) == shell.descriptors.get(0)
+    return (
+        end if end.thing is Thing.FIFO or (inherited and thread.call.descriptors == ((0, False),)) else None
+    )
 
 
 def _arguments(process: FollowedProcess) -> list[str]:
+    if process.stat.state == "D":
+        return []  # They are in its memory, and reading that could hang.
     return os.fsdecode(procfs.read(f"{process.folder}/cmdline", _LARGEST_SCRIPT)).split("\0")[:-1]
 
 
 def _pause_of(sleep: FollowedProcess) -> float:
     """The seconds for which a `sleep` was started, or 0 if that cannot be told."""
-    words = procfs.within(_READ_SECONDS, lambda: _arguments(sleep)) or []
+    words = _arguments(sleep)
     given = re.fullmatch(r"(?:\S*/)?sleep ([0-9]*\.?[0-9]+)([sm]?)", " ".join(words))
     return float(given[1]) * (60 if given[2] == "m" else 1) if given else 0.0
 
@@ -271,7 +258,7 @@ def _script_of(shell: FollowedProcess) -> tuple[str, str]:
     for option, word in zip(["", *words], words, strict=False):
         if word.startswith(("-", "+")) or option.endswith("o"):
             continue
-        if option.startswith("-") and "c" in option:
+        if re.fullmatch(r"-\w*c\w*", option):
             return "", word
         # The script may have changed its folder since, but the shell keeps the file open.
         name = os.path.basename(word)

@@ -1,8 +1,7 @@
 """What the text of a shell script says about each of its commands: which loops it is in, and what those are for.
 
 This is no full parser. It splits the text into commands and follows `do` and `done`, which is enough to tell a loop
-that retries from one that works. Where it loses its way it finds no loop that retries, and takes
-the script to be well.
+that retries from one that works. Where it loses its way it finds no such loop, and the script is taken to be well.
 """
 
 import re
@@ -16,18 +15,17 @@ _TOKEN = re.compile(
     |(?P<word>(?:\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*+"|\$?\((?:[^()]|\([^()]*\))++\)|[<>]&|&>|[^\s;&|()'"\\])+)""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-_KEYWORDS = frozenset(
-    {"while", "until", "for", "select", "do", "done", "if", "elif", "then", "else", "fi", "!"}
-)
+_LOOPS = ("while", "until", "for", "select")
+_KEYWORDS = (*_LOOPS, "do", "done", "if", "elif", "then", "else", "fi", "!")
 _ENDS_WELL = re.compile(r"break|(?:return|exit)(?: 0)?$")
 # Commands that a loop may run between two tries, and that do no work.
 _IDLE = re.compile(
     r"(?:sleep|echo|printf|log\w*|warn\w*|info|date|true|:|let|local|continue|break|return|exit|>&2)$|\w+\+?=|\(\("
 )
-_COMPARES, _COUNTS = (
-    re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]"),
-    re.compile(r"\+\+|--\)|[+-][ =]?1\b|SECONDS|%s"),
-)
+_BRACKETS = ("[", "[[", "test")
+_COMPARES = re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]")
+_COUNTS = re.compile(r"\+\+|--\)|[+-][ =]?1\b|SECONDS|%s")
+# The condition of a `while` that says "not yet", or that another holds a lock.
 _NOT_YET = re.compile(
     r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
 )
@@ -46,33 +44,38 @@ class Loop:
 
     @property
     def is_endless(self) -> bool:
-        """Whether it goes on for as long as the script is meant to, as `while true` and `while read` do."""
-        names = {command.name for command in self.condition}
-        return self.keyword == "while" and not (names.isdisjoint({"true", ":", "read"}) or self.retries)
+        """Whether it may be meant to go on for as long as the script does, as `while true` and `while read` are."""
+        counts = any(_COMPARES.search(command.text) for command in self.condition)
+        return self.keyword in ("while", "until") and not (counts or self.retries)
 
     @cached_property
     def retries(self) -> bool:
         """Whether it does nothing but try one thing until that succeeds, with no limit."""
-        commands = [*self.condition, *self.body]
-        tests = " ".join(c.text for c in commands if c.is_test or c in self.condition)
-        is_limited = _COMPARES.search(tests) and any(_COUNTS.search(command.text) for command in commands)
-        only_tries = all(c.is_test or _IDLE.match(c.text.split()[0]) for c in self.body)
-        if (
-            not self.condition
-            or self.keyword == "for"
-            or is_limited
-            or not only_tries
-            or _UNHURRIED.search(tests)
-        ):
+        tests = " ".join(command.text for command in (*self.condition, *(c for c in self.body if c.is_test)))
+        limited = _COMPARES.search(tests) and any(
+            _COUNTS.search(c.text) for c in (*self.condition, *self.body)
+        )
+        if self.keyword == "for" or not self.condition or limited or _UNHURRIED.search(tests):
             return False
         first = self.condition[0]
+        programs = [c for c in self.body if not (_IDLE.match(c.text.split()[0]) or c.name in _BRACKETS)]
         if self.keyword == "until" or "!" in first.after or _NOT_YET.search(first.text):
-            return True
-        # `while true; do COMMAND && break; ...` ends when the command succeeds, and a watchdog when it fails.
-        leaves = next((n for n, command in enumerate(self.body) if _ENDS_WELL.match(command.text)), 0)
-        turns = {word for command in self.body[: leaves + 1] for word in command.after}
-        tested = any(command.is_test for command in self.body[:leaves])
-        return first.name in ("true", ":") and tested and turns.isdisjoint({"!", "||", "else"})
+            return not programs
+        return first.name in ("true", ":") and self._ends_on_success(programs)
+
+    def _ends_on_success(self, programs: list["Command"]) -> bool:
+        """As `while true; do COMMAND && break; ...` does. A watchdog ends when its command fails."""
+        end = next((n for n, command in enumerate(self.body) if _ENDS_WELL.match(command.text)), 0)
+        tests = [command for command in self.body[:end] if command.is_test]
+        turns = {word for command in self.body[: end + 1] for word in command.after}
+        # If it runs a program, and tests something else than how that has fared, then the program is its work.
+        works = programs and any(test.name in _BRACKETS and "$?" not in test.text for test in tests)
+        return (
+            bool(tests)
+            and set(programs) <= set(tests)
+            and not works
+            and turns.isdisjoint({"!", "||", "else"})
+        )
 
 
 @dataclass(eq=False)
@@ -85,7 +88,7 @@ class Command:
     is_test: bool = False  # Whether it succeeds decides what comes next.
     is_last: bool = False  # Of its function, or of the script.
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The program, without its folder and the variables that are set for it."""
         return next((word for word in self.text.split() if "=" not in word), "").rpartition("/")[2]
@@ -95,13 +98,10 @@ class Script:
     def __init__(self, text: str) -> None:
         self.commands = list(_commands(text))
         for command, following in zip(self.commands, [*self.commands[1:], None], strict=False):
-            after = following.after if following else ()
-            command.is_test = not {"if", "elif"}.isdisjoint(command.after) or not {
-                "&&",
-                "||",
-                "then",
-            }.isdisjoint(after)
-            command.is_test |= "|" in after or bool(following and "$?" in following.text)
+            decides = following and (
+                "$?" in following.text or {"&&", "||", "|", "then"} & set(following.after)
+            )
+            command.is_test = bool(decides)
             command.is_last = following is None or following.function != command.function
 
     def calls(self, command: Command) -> list[Command]:
@@ -124,13 +124,11 @@ def _commands(text: str) -> Iterator[Command]:
     for line, words, end in _statements(text):
         while words and words[0] in _KEYWORDS:
             after.append(keyword := words.pop(0))
-            if keyword in ("while", "until", "for", "select"):
+            if keyword in _LOOPS:
                 loops.append(Loop(keyword))
             if keyword == "done":
                 loops, words = loops[:-1], []
-            in_condition = keyword in ("while", "until", "for", "select") or (
-                in_condition and keyword != "do"
-            )
+            in_condition = keyword in _LOOPS or (in_condition and keyword != "do")
         if words and (end == "()" or words[0] == "function"):
             defined = words[-1]
         elif words:
