@@ -1,11 +1,13 @@
 """Suspended coroutines are read from the memory of a real Python."""
 
+import asyncio
 import os
 import sys
 
 import pytest
 
 from heartbeat.agent.outside.coroutines import Coroutines
+from heartbeat.agent.stacks.py_spy import StackTaker
 from tests.harness import need_python, until
 
 SOURCE = f"""\
@@ -59,6 +61,12 @@ def test_each_task_is_a_chain_of_frames(lab, version):
     waiting = [("größe", line("rows.get")), ("outer", line("await Wrapped"))]
     until(lambda: own_frames() == [waiting, waiting, waiting, [("main", line("gather"))]])
     assert set(reader.read()) == set(reader.read())
+
+    def listed():
+        stacks = asyncio.run(StackTaker().take("worker", "group", pid))
+        return [(thread.name, thread.frames[-1].function) for thread in stacks.threads if thread.is_task]
+
+    until(lambda: listed() == [("asyncio: 1 task", "main"), ("asyncio: 3 tasks", "outer")])
 
 
 def test_a_python_whose_layout_is_not_known_has_none():

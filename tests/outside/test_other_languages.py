@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from heartbeat.agent.outside.snapshot import Call, End, Insight, Thing, Wait
-from tests.outside.test_reasoning import (
+from tests.outside.snapshots import (
     FUTEX,
     NOW,
     THEN,

@@ -18,7 +18,7 @@ def frames(*calls):
 
 
 def place(*calls, text=""):
-    return place_of(Thread(pid=1, id=1, frames=frames(*calls)), lambda frame: Line(text))
+    return place_of(Thread(pid=1, id=1, frames=frames(*calls)), lambda frame, callee: Line(text))
 
 
 MAIN, WAIT = "job:a:main", "lib:threading:Condition.wait"

@@ -19,7 +19,7 @@ def test_one_stack_without_its_outer_frames_does_not_place_a_main_thread_for_goo
         function="<module>", file="/lib/python3.11/site-packages/torch/distributed/utils.py", line=1
     )
     monkeypatch.setattr(
-        stacks, "_dump", lambda: [Thread(id=pid, pid=pid, name="MainThread", frames=(frame,))]
+        stacks, "_dump", lambda **_: ([Thread(id=pid, pid=pid, name="MainThread", frames=(frame,))], {})
     )
 
     stacks.read("rank-1", (), 1.0)

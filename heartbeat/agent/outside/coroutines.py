@@ -8,14 +8,19 @@ The process is not paused, so whatever does not make sense is left out.
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from heartbeat.agent.outside import procfs
-from heartbeat.core.model.stacks import Frame
-from heartbeat.core.text import printable
+from heartbeat.agent.stacks.location import is_users
+from heartbeat.core.model.stacks import TASKS_NAME, Frame, Thread
+from heartbeat.core.text import count, printable
 
 MOST_MEMORY = 2**30  # A search takes about a second for so much.
+SECONDS = 5.0  # The longest that a search may take.
+_MOST_SHOWN = 32
+_RUNS_A_LOOP = re.compile(r"/python(3\.[0-9]+t?)/asyncio/(?:base_events|runners)\.py$")
 _MOST_COROUTINES, _MOST_FRAMES = 20_000, 64
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _PIECE = 256 * _PAGE
@@ -52,12 +57,42 @@ class Chain(NamedTuple):
 
     frames: tuple[Frame, ...]  # Innermost first.
     mark: int  # It changes when the task goes on.
+    # For a task that polls, this one stays the same from round to round. It goes by the values of its callers, and by
+    # the first variable of the coroutine that sleeps.
+    lasting_mark: int
 
 
 class _Coroutine(NamedTuple):
     frame: Frame
     awaited: int
     values: bytes
+
+
+def event_loops(stacks: Iterable[Thread]) -> dict[int, str]:
+    """The threads that run a loop of asyncio, each with the version of its Python."""
+    return {
+        one.id: found[1]
+        for one in stacks
+        for frame in one.frames
+        if (found := _RUNS_A_LOOP.search(frame.file))
+    }
+
+
+def suspended_tasks(pid: int, stacks: Iterable[Thread]) -> list[Thread]:
+    """For showing beside these stacks of the process's threads. All the tasks at one place make one entry."""
+    version = next(iter(event_loops(stacks).values()), "")
+    stat = procfs.stat(f"/proc/{pid}") if version else None
+    if stat is None or stat.memory > MOST_MEMORY:
+        return []
+    places = Counter(chain.frames for chain in procfs.within(SECONDS, Coroutines(pid, version).read) or ())
+    # The user's own come first, and of those the rarest, since the odd one out is the news.
+    order = sorted(
+        places, key=lambda frames: (not any(map(is_users, frames)), places[frames], frames[-1].line)
+    )
+    return [
+        Thread(pid=pid, name=TASKS_NAME + count(places[frames], "task"), frames=frames)
+        for frames in order[:_MOST_SHOWN]
+    ]
 
 
 class Coroutines:
@@ -80,7 +115,9 @@ class Coroutines:
             chain = [found[address]]
             while chain[-1].awaited in found and len(chain) < _MOST_FRAMES:
                 chain.append(found[chain[-1].awaited])
-            chains.append(Chain(tuple(one.frame for one in reversed(chain)), hash((address, *chain))))
+            frames = tuple(one.frame for one in reversed(chain))
+            first = [one.values[:-8][:8] for one in chain[-2:-1]]
+            chains.append(Chain(frames, hash((address, *chain)), hash((address, *chain[:-2], *first))))
         return chains
 
     def _suspended(self, layout: _Layout) -> dict[int, _Coroutine]:

@@ -154,9 +154,10 @@ class Holders:
         asked = found.spoke_last or found.connecting
         silent_for = min(found.sent_ago, found.received_ago)
         untaken_for = self._untaken_for(pid, found.peer) if writing and search else 0.0
-        return End(
+        end = End(
             Thing.SOCKET, name, writing, holders, accepted, asked, found.received > 0, silent_for, untaken_for
         )
+        return replace(end, may_have_asked=found.sent > 1 and not found.heard_last)
 
     def _untaken_for(self, pid: int, peer: int) -> float:
         """For how long the peer has read nothing. A slow reader may take minutes to make room enough to wake us."""

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 from pathlib import PurePath
 
-from heartbeat.agent.outside.snapshot import Place, Rounds, Spot
-from heartbeat.agent.outside.source_lines import Line
+from heartbeat.agent.outside.snapshot import Ahead, Loop, Need, Place, Rounds, Spot
+from heartbeat.agent.outside.source_lines import AWAIT, Line
 from heartbeat.agent.stacks.location import is_ours, is_users, since_fork
 from heartbeat.core.model.stacks import Frame, Thread
 
@@ -116,62 +116,141 @@ _RUNS_LIBRARYS_TASK = re.compile(r"/concurrent/futures/thread\.py:run$|/pool\.py
 _IN_A_POOL = re.compile(r"/pool\.py:worker$|:_worker$|:_process_worker$|/anyio/")
 _POLLS = re.compile(r"(?:^|[_.])(?:poll|wait|nowait|spin|retry|sleep|acquire)(?:_|$)")
 _NAMED_A_PAUSE = re.compile(r"sleep|wait|pause|idle|rest$|nap|back_?off|delay|throttle", re.IGNORECASE)
+_JOINS_THREADS = re.compile(r"/threading\.py:join\b")
+_BEGINS_A_CHILD = re.compile(rf"{_MP}/process\.py:(?:run|_bootstrap)$")
+_CANCELS_ALL = "/asyncio/runners.py:_cancel_all_tasks"
+# These clients of asyncio have a time limit of their own, unless the program has turned it off.
+_HAS_A_TIME_LIMIT = re.compile(rf"/asyncio/tasks\.py:wait_for$|{_LIBRARY}(?:aiohttp|httpcore)/")
+_OUTERMOST = re.compile(rf":(?:<module>|_bootstrap|_run_module_as_main|_shutdown)$|{_BEGINS_A_CHILD.pattern}")
+_SWITCHES_TASKS = re.compile(rf"/asyncio/|{_LIBRARY}(?:trio|curio|twisted|gevent|eventlet)/")
 _ROAMS_OVER_LINES = 4
-_MOST_LINES_READ = 6
+_MOST_LINES_READ = 8
 
 Trace = tuple[tuple[str, str, int], ...]  # File, function and line, outermost first.
 
 
-def place_of(thread: Thread, line: Callable[[Frame], Line], peer_call: str = "") -> Place:
-    """`peer_call` is the call in which the thread waits for other ranks, if it does."""
+def place_of(thread: Thread, line: Callable[[Frame, str], Line], peer_call: str = "") -> Place:
+    """`line` reads the source of a frame, given the function that it calls.
+
+    `peer_call` is the call in which the thread waits for other ranks, if it does.
+    """
     frames = [frame for frame in since_fork(thread) if not is_ours(frame)]
     inside = list(takewhile(lambda frame: not is_users(frame), frames))
     own = [frame for frame in frames if is_users(frame)]
-    lines = [line(frame) for frame in own[:_MOST_LINES_READ]]
+    callees = ["", *map(_function, own)]
+    lines = list(map(line, own[:_MOST_LINES_READ], callees))
     spot = Spot.PEERS if peer_call else _spot(inside, lines[0].text if lines else "")
+    labels = " ".join(map(_label, inside))
+    joins = bool(_JOINS_THREADS.search(labels))
     if not own:
-        pooled = any(_IN_A_POOL.search(_label(frame)) for frame in frames)
+        chore = _is_chore(frames)
         return Place(
             spot=spot,
             call=peer_call,
-            chore=_is_chore(frames),
-            pooled=pooled,
+            chore=chore,
+            pooled=any(_IN_A_POOL.search(_label(frame)) for frame in frames),
             exiting=bool(frames) and _label(frames[0]).endswith("/threading.py:_shutdown"),
             holds_gil=thread.holds_gil,
+            ahead=None if chore or _hides_code(thread, frames) else Ahead(calls_out=True),
+            joins=joins or "/threading.py:_shutdown" in labels,
         )
+    first = lines[0]
     in_task = any(_RUNS_A_TASK.search(_label(frame)) for frame in frames[len(inside) :])
     if in_task and any(_AWAITS_TASKS.search(_label(frame)) for frame in inside):
         spot = Spot.SUBTASKS
     if spot is Spot.PATTERN and not thread.holds_gil:
-        spot = Spot.OTHER  # The search of a native library, which only has the same name.
-    if lines[0].rounds is Rounds.WATCHES and spot is Spot.OTHER:
+        spot = Spot.OTHER  # It is the search of a native library, which only has the same name.
+    if first.rounds is Rounds.WATCHES and spot is Spot.OTHER:
         spot = Spot.HELPERS
     heads = next((found for found in lines if found.heads_loop or not found.heads_function), Line())
     # With no loop around it to come back for another message, one that gathers pieces is no consumer.
-    gathers = lines[0].gathers and sum(found.whiles for found in lines) == 1
-    if spot is Spot.OTHER and (gathers or (lines[0].reads_on and lines[0].in_loop)):
+    gathers = first.gathers and sum(found.whiles for found in lines) == 1
+    if spot is Spot.OTHER and (gathers or (first.reads_on and first.in_loop)):
         spot = Spot.REPLY
     on_a_stream = bool(inside) and inside[-1].file.endswith("/asyncio/streams.py")
-    if spot is Spot.REPLY and on_a_stream and lines[0].paces_loop:
+    if spot is Spot.REPLY and on_a_stream and first.paces_loop:
         spot = Spot.OTHER  # On a bare stream, asking for the next job looks just like asking for an answer.
-    pauses = lines[0].in_loop or bool(_NAMED_A_PAUSE.search(own[0].function))
+    need = _need(spot, inside, first)
+    if need and need.by_signal and spot in (Spot.EVENT, Spot.OTHER):
+        spot = Spot.FOR_WORK
+    pauses = first.in_loop or bool(_NAMED_A_PAUSE.search(own[0].function))
+    is_whole = len(lines) == len(own) and not _hides_code(thread, frames)
+    ahead = _ahead(lines, frames) if is_whole else None
     return Place(
         spot=spot,
         call=peer_call,
         location=f"{PurePath(own[0].file).name}:{own[0].line}",
         in_task=in_task,
         heads_loop=heads.heads_loop,
-        paces_loop=lines[0].paces_loop,
-        can_end=(heads if heads.heads_loop else lines[0]).can_end,
-        rounds=lines[0].rounds,
+        paces_loop=first.paces_loop,
+        can_end=(heads if heads.heads_loop else first).can_end,
+        rounds=first.rounds,
         in_round=not pauses and any(found.loop_pauses_elsewhere for found in lines[1:]),
         has_lock=any(found.has_lock for found in lines),
         holds_gil=thread.holds_gil,
+        need=need,
+        # A framework that has called the user's code may call any other part of it next.
+        ahead=None if in_task and not (ahead and (ahead.endless or ahead.only_ticks)) else ahead,
+        loop=_loop(lines, own) if len(lines) == len(own) and spot is not Spot.HELPERS else None,
+        joins=joins or first.awaits_tasks,
+        stopping=any(found.follows_stop for found in lines[:2]) or _CANCELS_ALL in labels,
+        forked=any(_BEGINS_A_CHILD.search(_label(frame)) for frame in frames),
+        is_main=not thread.id and lines[-1].starts_event_loop,
+        timed=any(found.timed for found in lines) or any(_HAS_A_TIME_LIMIT.search(_label(f)) for f in frames),
     )
 
 
+def _need(spot: Spot, inside: Sequence[Frame], line: Line) -> Need | None:
+    """Only if the user's line has itself called the method that waits. Within a library, it may wait for anything."""
+    if not inside:
+        return line.needs.get("get" if spot is Spot.GET else AWAIT)
+    is_direct = spot in (Spot.EVENT, Spot.GET, Spot.PUT, Spot.RESULT) and _STANDARD.search(inside[-1].file)
+    return line.needs.get(_function(inside[-1])) if is_direct else None
+
+
+def _ahead(lines: Sequence[Line], frames: Sequence[Frame]) -> Ahead | None:
+    parts = [line.ahead for line in lines if line.ahead]
+    if len(parts) < len(lines):
+        return None
+    in_a_library = not all(is_users(frame) or _STANDARD.search(frame.file) for frame in frames)
+    return parts[0]._replace(
+        acts=frozenset(act for part in parts for act in part.acts),
+        files=frozenset(file for part in parts for file in part.files),
+        calls_out=in_a_library or any(part.calls_out for part in parts),
+    )
+
+
+def _loop(lines: Sequence[Line], own: Sequence[Frame]) -> Loop | None:
+    """The loop around the thread's own line, if that waits for something and we could tell when it has got it."""
+    if (loop := lines[0].loop) is None:
+        return None
+    # An outer loop may bring the thread back here after each success, and then only its variables show that. Those
+    # of a module cannot be read, and a `while` loop need not have any.
+    repeated = sum(line.whiles for line in lines) > 1 or any(
+        line.fors and frame.function == "<module>" for line, frame in zip(lines, own, strict=True)
+    )
+    if repeated and not (loop.need or loop.retries or loop.carried):
+        return None
+    return loop._replace(in_a_loop=repeated or lines[0].fors > 0)
+
+
+def _hides_code(thread: Thread, frames: Sequence[Frame]) -> bool:
+    """Whether the thread may go on to code of which its stack shows nothing.
+
+    An event loop has its suspended tasks. And a stack that is read while it changes can lose its outer frames.
+    """
+    if not thread.id:  # It is itself a task.
+        return False
+    is_torn = not (frames and _OUTERMOST.search(_label(frames[-1])))
+    return is_torn or any(_SWITCHES_TASKS.search(frame.file) for frame in frames)
+
+
+def _function(frame: Frame) -> str:
+    return frame.function.rpartition(".")[2]  # Since Python 3.11 a method has its class's name.
+
+
 def _label(frame: Frame) -> str:
-    return f"{frame.file}:{frame.function.rpartition('.')[2]}"  # Since Python 3.11 a method has its class's name.
+    return f"{frame.file}:{_function(frame)}"
 
 
 def _spot(inside: Sequence[Frame], text: str) -> Spot:

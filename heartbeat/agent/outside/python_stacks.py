@@ -4,26 +4,37 @@ A reading costs a hundred times as much as a look. So a stack is read once for e
 cannot explain, and again and again only while a verdict may depend on it.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
 
 from heartbeat.agent.outside import places, procfs
+from heartbeat.agent.outside.circling import Circlings
 from heartbeat.agent.outside.event_loops import AMONG_TASKS
 from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread, runs_python
 from heartbeat.agent.outside.snapshot import DELEGATING, Call, Place, Spot
 from heartbeat.agent.outside.source_lines import Line, SourceLines
 from heartbeat.agent.outside.tasks import FollowedTasks
-from heartbeat.agent.outside.waits import NAP
+from heartbeat.agent.outside.waits import LONGEST_PAUSE, NAP
 from heartbeat.agent.stacks.location import without_generated_code
 from heartbeat.agent.stacks.peer_waits import peer_wait
-from heartbeat.agent.stacks.py_spy import NoInterpreter, NotPython, Unreadable, dump
+from heartbeat.agent.stacks.py_spy import (
+    NoInterpreter,
+    NotPython,
+    Unreadable,
+    Variables,
+    dump,
+    dump_with_variables,
+)
 from heartbeat.core.model.stacks import Frame, Process, Thread
 
 _SECONDS = 5.0
 _STARTS_WITHIN = 1.0
 _LONGEST_RETRY = 60.0
-_LONGEST_POLL = 10.0
+_MOST_WITH_VARIABLES = 64  # With more threads than this, reading their variables costs too much.
 _MOST_PLACES = 256
 _STRAY_FAULTS = 64
 _CHATTER = 500  # Bytes a second over sockets. A job that stands still may still send keep-alives.
@@ -42,6 +53,8 @@ class PythonStacks:
         self.problem = ""  # Why its stacks cannot be read.
         self.threads: list[Thread] = []  # As last read.
         self.tasks = FollowedTasks(process)
+        self.circlings = Circlings()
+        self._wants_variables = False
         self._program: str | None = None
         self._python = False
         self._retry_at, self._failures = -math.inf, 0
@@ -86,33 +99,27 @@ class PythonStacks:
     def polls(self, now: float) -> bool:
         """Whether a thread was last seen to wait in a manner that keeps waking it."""
         woken = [thread for thread in self.process.threads.values() if thread.ran_at > thread.place_at]
-        tasks = (task.place for thread in woken for task in self.tasks.of(thread, now))
-        return any(place.spot in AMONG_TASKS for place in tasks) or any(
-            t.place and t.place.spot in _POLLING and not t.place.chore for t in woken
+        tasks = (task.place for thread in woken for task in self.tasks.of(thread, now) if task.place.location)
+        found = [thread.place for thread in woken if thread.place and not thread.place.chore]
+        loops = (self.circlings.loop_of(thread.id) for thread in woken)
+        # A loop that only waits for the order to stop matters only to a thread that waits for it to end.
+        is_joined = any(thread.place and thread.place.joins for thread in self.process.threads.values())
+        return (
+            any(map(_may_be_forsaken, tasks))
+            or any(place.spot in _POLLING for place in found)
+            or any(one and (is_joined or one.only_waits) for one in loops)
         )
 
     def read(self, worker: str, focus: Collection[int], now: float) -> None:
         """`focus` are the threads that owe progress, the likeliest to be stuck first."""
         process = self.process
         self.read_at, self.owed = now, max(self.owed - 1, 0)
-        try:
-            found = self._dump()
-        except Unreadable as problem:
-            self._python &= not isinstance(problem, NotPython)
-            self.problem, self.threads, self._failures = str(problem), [], self._failures + 1
-            self._retry_at = now + min(0.25 * 2 ** min(self._failures, 10), _LONGEST_RETRY)
-            self.left_python_at = (self.left_python_at or now) if isinstance(problem, NoInterpreter) else None
-            return
-        self.problem, self.threads, self._failures, self.left_python_at = "", found, 0, None
         stuck = next((id for id in focus if id in process.threads), process.pid)
-
-        def line(frame: Frame) -> Line:
-            return self._lines.line(process.pid, worker, frame)
-
-        call = peer_wait(found, stuck, lambda _, frame: line(frame).text) if found else ""
-        by_id = {thread.id: thread for thread in found if thread.frames}
-        agrees = True
         known: dict[tuple[object, ...], Place] = {}  # The threads of a pool are all at one place.
+        call = ""
+
+        def line(frame: Frame, callee: str = "") -> Line:
+            return self._lines.line(process.pid, worker, frame, callee)
 
         def place_of(stack: Thread) -> Place:
             key = stack.frames, stack.holds_gil, call if stack.id == stuck else ""
@@ -120,25 +127,41 @@ class PythonStacks:
                 known[key] = places.place_of(stack, line, key[2])
             return known[key]
 
+        try:
+            found, variables = self._dump(with_variables=self._wants_variables)
+        except Unreadable as problem:
+            self._note_failure(problem, now)
+            return
+        wanted = len(found) <= _MOST_WITH_VARIABLES and any(map(_needs_variables, map(place_of, found)))
+        if wanted and not self._wants_variables:
+            with contextlib.suppress(Unreadable):
+                found, variables = self._dump(with_variables=True)
+        self._wants_variables = wanted
+        self.problem, self.threads, self._failures, self.left_python_at = "", found, 0, None
+        call = peer_wait(found, stuck, lambda _, frame: line(frame).text) if found else ""
+        by_id = {thread.id: thread for thread in found if thread.frames}
+        agrees = True
         for thread in process.threads.values():
             stack = by_id.get(thread.id)
-            if (
-                stack is None
-                and thread.id != process.pid
-                and now - min(thread.first_seen, thread.ran_at) < _STARTS_WITHIN
-            ):
+            is_new = now - min(thread.first_seen, thread.ran_at) < _STARTS_WITHIN
+            if stack is None and thread.id != process.pid and is_new:
                 continue  # It may not have reached its Python code yet.
             # A thread that Python has started, and whose id py-spy could not tell, is not foreign.
             thread.foreign = stack is None and thread.id != process.pid and 0 not in by_id
             thread.place_at, thread.read_in = now, thread.manner
-            before = thread.place
-            thread.place = place_of(stack) if stack else None
+            before, place = thread.place, place_of(stack) if stack else None
+            if place and place.joins:
+                place = replace(place, joined=_joined(thread.id, variables))
+            thread.place = place
             thread.may_be_misread = thread.id == process.pid and not (before and before.chore)
-            if stack and thread.place:
-                thread.flits = bool(before and thread.traces) and _peer_call(before) != _peer_call(
-                    thread.place
-                )
-                agrees &= self._note(thread, stack, thread.place, before, now) or thread.place.chore
+            taken = thread.totals.read + process.totals.received
+            self.circlings.note(thread.id, place, variables.get(thread.id, ()), taken, now)
+            if stack and place:
+                thread.flits = bool(before and thread.traces) and _peer_call(before) != _peer_call(place)
+                agrees &= self._note(thread, stack, place, before, now) or place.chore
+        self.circlings.keep(process.threads)
+        self.owed = max(self.owed, self.circlings.seeks_a_cycle())
+        self.circlings.note_company(self._company(), read=True, now=now)
         self.agreeing = self.agreeing + 1 if agrees else 0
         self.tasks.read(found, place_of, now)
 
@@ -153,7 +176,9 @@ class PythonStacks:
             thread.flits = False
 
     def learn(self, now: float) -> None:
-        """Take note of the waits that have ended."""
+        """Take note of the waits, the threads and the children that have ended."""
+        if self.circlings:
+            self.circlings.note_company(self._company(), read=False, now=now)
         for id, (place, since) in list(self._parkings.items()):
             thread = self.process.threads.get(id)
             if thread is None or thread.ran_at != since:
@@ -177,14 +202,23 @@ class PythonStacks:
         valid_for = _VALID_FOR if place.spot in _POLLING and thread.there_since else fresh_for
         return None if elsewhere or place.chore or now - thread.place_at > valid_for else place
 
-    def _dump(self) -> list[Thread]:
+    def _company(self) -> set[object]:
+        threads = (t for t in self.process.threads.values() if t.place and t.place.location)
+        return {*self.process.children, *((t.id, t.place and t.place.ahead) for t in threads)}
+
+    def _dump(self, *, with_variables: bool) -> tuple[list[Thread], dict[int, Variables]]:
         process = self.process
         named = Process(pid=process.pid, command=process.stat.name)
         problems: list[Unreadable] = []
 
-        def attempt() -> list[Thread]:
+        def attempt() -> list[tuple[Thread, Variables]]:
+            deadline = time.monotonic() + _SECONDS
+            if with_variables:
+                # Variables can change under the reader, and the stacks are worth having without them.
+                with contextlib.suppress(Unreadable):
+                    return dump_with_variables(named, deadline - _SECONDS / 2)
             try:
-                return dump(named, time.monotonic() + _SECONDS)
+                return [(thread, ()) for thread in dump(named, deadline)]
             except Unreadable as problem:
                 problems.append(problem)
                 return []
@@ -192,7 +226,13 @@ class PythonStacks:
         found = procfs.within(_SECONDS + 1, attempt)
         if found is None or problems:
             raise problems[0] if problems else Unreadable(f"py-spy timed out on process {process.pid}")
-        return without_generated_code(found)
+        return without_generated_code([thread for thread, _ in found]), {t.id: values for t, values in found}
+
+    def _note_failure(self, problem: Unreadable, now: float) -> None:
+        self._python &= not isinstance(problem, NotPython)
+        self.problem, self.threads, self._failures = str(problem), [], self._failures + 1
+        self._retry_at = now + min(0.25 * 2 ** min(self._failures, 10), _LONGEST_RETRY)
+        self.left_python_at = (self.left_python_at or now) if isinstance(problem, NoInterpreter) else None
 
     def _note(
         self, thread: FollowedThread, stack: Thread, place: Place, before: Place | None, now: float
@@ -227,6 +267,41 @@ class PythonStacks:
         return same
 
 
+def _needs_variables(place: Place) -> bool:
+    return bool((place.joins and place.location) or (place.loop and not place.loop.need))
+
+
+def _joined(joiner: int, variables: Mapping[int, Variables]) -> int:
+    """The thread that this one waits for in `Thread.join`, or 0. Both have the same `self`, by its address."""
+
+    def self_in(function: str, frames: Variables) -> str:
+        inner = (
+            values
+            for frame, values in frames
+            if frame.file.endswith("/threading.py") and frame.function.endswith(function)
+        )
+        return next((values.get("self", "") for values in inner), "")
+
+    target = self_in("join", variables.get(joiner, ()))
+    return next(
+        (id for id, frames in variables.items() if target and self_in("_bootstrap", frames) == target), 0
+    )
+
+
+def _may_be_forsaken(task: Place) -> bool:
+    """Whether a task's wait is of a kind that can become a stall while its event loop keeps running."""
+    need = task.need or (task.loop and task.loop.need)
+    depends = need and not (need.unprompted or need.by_callback)
+    polls = task.loop and task.loop.only_waits
+    return bool(
+        task.spot in AMONG_TASKS
+        or depends
+        or polls
+        or task.stopping
+        or (task.spot is Spot.REPLY and not task.timed)
+    )
+
+
 def _peer_call(place: Place | None) -> tuple[str, str] | None:
     return (place.call, place.location) if place and place.call else None
 
@@ -236,7 +311,7 @@ def _spins_or_naps(thread: FollowedThread) -> bool:
     if call is None:
         # On a crowded host it may get too little of a core to count as busy.
         return (thread.usage.computes or thread.habitual) and not thread.usage.allocates
-    return call.call is Call.EVENTS or (call.timeout is not None and call.timeout < _LONGEST_POLL)
+    return call.call is Call.EVENTS or (call.timeout is not None and call.timeout <= LONGEST_PAUSE)
 
 
 def _is_chore(thread: FollowedThread) -> bool:

@@ -287,6 +287,8 @@ class Reader:
             roams=len(thread.traces) > 1 and not thread.parked and roams(thread.traces),
             in_native_code=thread.without_gil >= len(thread.traces) or thread.without_gil >= 3,
             came_back_after=stacks.came_back_after(place) if stacks else 0.0,
+            ahead=thread.place.ahead if thread.place else None,
+            circling=stacks.circlings.of(thread.id, now) if stacks else None,
         )
         thread.as_seen = seen if thread.settled and not thread.rates and thread.place else None
         return seen

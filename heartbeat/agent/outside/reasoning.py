@@ -128,9 +128,7 @@ def _is_not_read(worker: Worker, node: Node) -> bool:
 def _doubt(node: Node) -> str:
     """Why a worker that seems to rest may be hung in a way that does not show."""
     process: Process = node.process
-    listens_only = bool(node.thread.tasks) and all(
-        task.place.spot is Spot.FOR_WORK for task in node.thread.tasks
-    )
+    listens_only = {task.place.spot for task in node.thread.tasks if task.place.location} == {Spot.FOR_WORK}
     if node.thread.id == process.pid and process.unanswered and not listens_only:
         return f"it has not answered {count(len(process.unanswered), 'request')}, which may be slow or stuck"
     return ""

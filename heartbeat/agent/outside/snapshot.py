@@ -3,7 +3,7 @@
 It is plain data, so the reasoning can be tested on snapshots that are made up. Times are the monotonic clock's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -104,9 +104,10 @@ class End(Struct, frozen=True):
     answered: bool = False  # The other side has sent something, at any time.
     silent_for: float = 0.0  # On a connection, since a byte last went either way.
     untaken_for: float = 0.0  # For a writer whose peer is on this host, since that was last seen to read.
-    left_behind: bool = (
-        False  # On a pipe, the only writers are daemons that the reader's own job has started.
-    )
+    # On a pipe, the only writers are daemons that the reader's own job has started.
+    left_behind: bool = False
+    # This side has spoken, and the other is not known to have spoken since. The kernel's times are coarse.
+    may_have_asked: bool = False
 
     @property
     def shown(self) -> str:
@@ -161,6 +162,94 @@ class Rounds(Enum):
     WORKS = auto()  # It makes calls that have no say in whether it goes on, and it has an end to come to.
 
 
+class Deed(Enum):
+    """What one thread can do that ends the wait of another."""
+
+    SIGNALS = auto()  # It sets an event, notifies a condition or comes to a barrier.
+    RELEASES = auto()
+    PUTS = auto()
+    TAKES = auto()  # It takes from a queue, or reads from a pipe.
+    FINISHES = auto()  # It calls `task_done`.
+    RESOLVES = auto()  # It gives a future its result.
+    CHANGES = auto()  # It changes a list, a set or a dictionary.
+    ASSIGNS = auto()
+
+
+ANY_OBJECT = ""
+
+
+class Act(NamedTuple):
+    deed: Deed
+    target: str  # The name of the object in its source file, or ANY_OBJECT if it could be any.
+
+
+class Need(NamedTuple):
+    """What has to happen for a wait to end, as the program's source tells it."""
+
+    acts: frozenset[Act]  # Any one of these will do.
+    file: str
+    by_callback: bool = False  # A library or another file may call the code that does it.
+    by_signal: bool = False  # The handler of a signal does it.
+    unprompted: bool = (
+        False  # It takes no other thread: a signal or a timer may end the wait, or nothing is meant to.
+    )
+
+    def is_met_by(self, acts: Iterable[Act], *, same_file: bool = True) -> bool:
+        """In another file the same object may have any name. Only a variable that is assigned keeps its own."""
+        return any(
+            act.target == needed.target
+            or (act.deed is not Deed.ASSIGNS and (ANY_OBJECT in (act.target, needed.target) or not same_file))
+            for act in acts
+            for needed in self.acts
+            if act.deed is needed.deed
+        )
+
+
+class Ahead(NamedTuple):
+    """What a thread can still do, by all the code that it can reach from where it is."""
+
+    acts: frozenset[Act] = frozenset()
+    files: frozenset[str] = frozenset()  # Those of its own frames.
+    calls_out: bool = False  # It calls code that we have not read.
+    endless: bool = False  # It is in a loop that has no way out.
+    only_ticks: bool = False  # Its loop is meant to go on for ever and acts on nothing, like a heartbeat.
+
+    def may_meet(self, need: Need) -> bool:
+        same_file = self.files <= {need.file}
+        return need.is_met_by(self.acts, same_file=same_file) or (
+            self.calls_out and (need.by_callback or not same_file)
+        )
+
+
+class Loop(NamedTuple):
+    """A loop that goes round until something happens which it cannot bring about by itself."""
+
+    line: int
+    need: Need | None = (
+        None  # If it tests only variables of its own program. Otherwise it asks the world outside.
+    )
+    only_waits: bool = True  # It does no work on the way.
+    stays_alive: bool = False  # What it waits for is the order to stop.
+    spins: bool = False  # It has no pause.
+    in_pause: bool = False  # The thread was found in its pause.
+    retries: bool = False  # It goes round because an attempt has failed.
+    gathers: bool = False  # It reads piece after piece, so it gets on for as long as bytes come.
+    asks_for_status: bool = False  # It compares an answer with words, such as "done".
+    carried: frozenset[str] = (
+        frozenset()
+    )  # Variables that it tests, and computes from their own earlier values.
+    counters: frozenset[str] = frozenset()  # Variables that change in every round and have no say in its end.
+    in_a_loop: bool = False  # An outer loop may begin it again with the same values.
+
+
+class Circling(NamedTuple):
+    """A thread has been seen to go round such a loop, and nothing has come of it."""
+
+    loop: Loop
+    location: str
+    since: float
+
+
 class Place(Struct, frozen=True, kw_only=True):
     """Where a Python thread or coroutine is."""
 
@@ -178,6 +267,15 @@ class Place(Struct, frozen=True, kw_only=True):
     exiting: bool = False  # The main thread has ended, and Python waits for the others.
     has_lock: bool = False  # It is inside a `with` block of a lock, or has called `acquire`.
     holds_gil: bool = False
+    need: Need | None = None  # What would end its wait on an event, a queue or a future.
+    ahead: Ahead | None = None  # None if that is not known, so that it may do anything.
+    loop: Loop | None = None
+    joins: bool = False  # It waits for other threads or tasks of its process to end.
+    joined: int = 0  # The thread that it waits for, if that is known.
+    stopping: bool = False  # It has told those that it waits for to stop.
+    timed: bool = False  # A coroutine's wait has a time limit.
+    forked: bool = False  # Its process was started by `multiprocessing`.
+    is_main: bool = False  # It is the coroutine for which the event loop was started.
 
 
 class Task(NamedTuple):
@@ -204,6 +302,8 @@ class Thread(Struct, frozen=True, kw_only=True):
     roams: bool = False  # Its recent stacks differ by more than the few lines of a polling loop.
     in_native_code: bool = False  # Its last few stacks found it at one line, and without the GIL.
     came_back_after: float = 0.0  # The longest wait at this place that was seen to end.
+    ahead: Ahead | None = None  # As of its last stack. It holds on, since a thread can only ever do less.
+    circling: Circling | None = None
 
 
 class Backlog(Struct, frozen=True):
@@ -241,9 +341,8 @@ class Process(Struct, frozen=True, kw_only=True):
     has_gpu: bool = False
     serves_natively: bool = False  # It has a listener that no Python thread attends, so a library's own may.
     runs_tasks: bool = False  # A thread was last seen in a task, and not waiting for subtasks.
-    left_python_at: float | None = (
-        None  # Since when it has been a Python with no interpreter, as in its exit.
-    )
+    # Since when it has been a Python with no interpreter, as in its exit.
+    left_python_at: float | None = None
     listens: bool = False
     self_contained: bool = False  # No signal's handler and no native thread could bring it work.
     has_zombie: bool = False  # A child has ended, and it has yet to collect it.

@@ -7,64 +7,97 @@ can: a consumer's loop begins by waiting.
 
 import ast
 import contextlib
+import functools
 import os
 import re
 import stat
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.snapshot import Rounds
+from heartbeat.agent.outside import procfs, source_loops, syntax
+from heartbeat.agent.outside.snapshot import Ahead, Deed, Loop, Need, Rounds
+from heartbeat.agent.outside.source_loops import PAUSES, READS
+from heartbeat.agent.outside.source_objects import INTERRUPTS, SourceObjects
+from heartbeat.agent.outside.syntax import (
+    LOOPS,
+    STOP_WORDS,
+    TRIVIAL,
+    WRAPPERS,
+    calls,
+    header,
+    name,
+    names,
+    walk,
+)
 from heartbeat.core.model.stacks import Frame
 
 _LARGEST_READ = 4 * 2**20
 _LARGEST_PARSED = 256 * 1024  # Parsing holds the GIL.
-_MOST_KEPT = 4096
+_MOST_LINES_KEPT, _MOST_FILES_KEPT = 4096, 16
 _READ_SECONDS = 1.0
 _FILE_NAME = "heartbeat-watched-source"
 
-_LOOPS = (ast.While, ast.For, ast.AsyncFor)
-_EXITS = (ast.Break, ast.Return, ast.Raise)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
-_WRAPPERS = (ast.Try, ast.With, ast.AsyncWith)
-_TRIVIAL = re.compile(r"print|debug|info|warning|len|time|monotonic|bytearray|clear|is_set|empty")
-_PAUSES = re.compile(r"sleep|wait")
-_WATCHES = re.compile(r"poll|is_alive|done|ready|active_count|active_children")
-_READS = ("recv", "read")
-_COLLECTS = re.compile(r"append|extend|decode|endswith|min")
+# The methods that wait, and what another thread must do to the same object to end each wait.
+_ENDED_BY = {
+    **dict.fromkeys(("wait", "wait_for"), Deed.SIGNALS),
+    "acquire": Deed.RELEASES,
+    **dict.fromkeys(("get", "recv"), Deed.PUTS),
+    "put": Deed.TAKES,
+    "join": Deed.FINISHES,
+}
+AWAIT = "await"  # Stands for the method where a coroutine awaits a future.
+_ENDS_ITS_OBJECT = re.compile(r"cancel|terminate|kill|stop|shutdown")
+_SENTINEL = re.compile(r"None|sentinel|poison|stop|done|end", re.IGNORECASE)
+_JOINS = re.compile(r"join|gather|wait|result")
+_TIME_LIMITS = re.compile(r"timeout(?:_at)?|fail_after|move_on_after")
 
 
 class Line(NamedTuple):
     text: str = ""
     heads_loop: bool = False  # A loop waits here before it does anything else.
-    heads_function: bool = False  # Its function does, so a loop that calls the function may.
-    paces_loop: bool = False  # It is in an endless loop, under no condition.
+    heads_function: bool = (
+        False  # Its function begins here, so a loop that calls the function may wait here first.
+    )
+    paces_loop: bool = False  # Every round of a `while` loop comes through it.
     in_loop: bool = False
     loop_pauses_elsewhere: bool = False
     can_end: bool = False  # Its innermost loop has a way out.
     rounds: Rounds = Rounds.UNKNOWN
     gathers: bool = False  # That loop only collects the pieces of one message.
-    reads_on: bool = (
-        False  # It reads from what an earlier line of its block has read from, as a body after its length.
-    )
+    # It reads from what an earlier line of its block has read from, as one reads a body after its length.
+    reads_on: bool = False
     whiles: int = 0  # How many `while` loops it is in.
+    fors: int = 0
     has_lock: bool = False
+    loop: Loop | None = None  # Its innermost loop, if that waits for something.
+    needs: Mapping[str, Need] = {}  # By the name of each method in it that can wait.
+    ahead: Ahead | None = None  # What the rest of its function can do. None if the file could not be parsed.
+    awaits_tasks: bool = False
+    follows_stop: bool = False  # The lines just before it have told another thread, task or child to stop.
+    timed: bool = (
+        False  # It has a time limit, or is in a block with one, such as `async with asyncio.timeout(5)`.
+    )
+    starts_event_loop: bool = False  # Its function is a coroutine that no other awaits or starts.
 
 
 class SourceLines:
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str, int], Line] = {}
+        self._known: dict[tuple[str, str, int, str], Line] = {}
 
-    def line(self, pid: int, worker: str, frame: Frame) -> Line:
-        """From the file as that process sees it. Empty if that takes long: a dead file server may be the trouble."""
-        key = worker, frame.file, frame.line
+    def line(self, pid: int, worker: str, frame: Frame, callee: str = "") -> Line:
+        """`callee` is the function that this frame is calling, if that is the user's own.
+
+        The file is read as that process sees it. If that takes long the line is empty, since a dead file server may
+        be the very trouble.
+        """
+        key = worker, frame.file, frame.line, callee
         if key not in self._known:
-            if len(self._known) >= _MOST_KEPT:
+            if len(self._known) >= _MOST_LINES_KEPT:
                 self._known.clear()
             source = procfs.within(_READ_SECONDS, lambda: _source(pid, frame.file))
-            self._known[key] = line_of(source or b"", frame.line)
+            self._known[key] = line_of(source or b"", frame.line, frame.file, callee)
         return self._known[key]
 
 
@@ -79,136 +112,81 @@ def _source(pid: int, file: str) -> bytes:
     return b""
 
 
-def line_of(source: bytes, number: int) -> Line:
-    text = (
-        b"".join(source.splitlines()[number - 1 : number])[:1000].decode(errors="replace").partition("#")[0]
-    )
+def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Line:
+    whole_line = b"".join(source.splitlines()[number - 1 : number])
+    text = whole_line[:1000].decode(errors="replace").partition("#")[0]
     if len(source) > _LARGEST_PARSED:
         return Line(text)
     warnings.filterwarnings("ignore", module=_FILE_NAME)  # The job's own Python has told of its bad escapes.
     try:
-        path = _path_to(ast.parse(source, _FILE_NAME), number)
+        path = syntax.path_to(ast.parse(source, _FILE_NAME), number)
+        return _line(text, path, number, _objects(source, file), file, callee) if path[1:] else Line(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # It may be for a newer Python than ours.
         return Line(text)
-    if len(path) < 2:
-        return Line(text)
-    loops = [at for at, node in enumerate(path) if isinstance(node, _LOOPS)]
-    in_loop = path[loops[-1] :] if loops else []
-    # A `for` loop waits in its first line. One that waits in its body goes through a list, and is not idle.
-    endless = bool(in_loop) and (isinstance(in_loop[0], ast.While) or len(in_loop) == 1)
-    return Line(
+
+
+@functools.lru_cache(_MOST_FILES_KEPT)
+def _objects(source: bytes, file: str) -> SourceObjects:
+    return SourceObjects(ast.parse(source, _FILE_NAME), file)
+
+
+def _line(
+    text: str, path: list[ast.AST], number: int, objects: SourceObjects, file: str, callee: str
+) -> Line:
+    loops = [node for node in path if isinstance(node, LOOPS)]
+    blocks = [item.context_expr for node in path for item in getattr(node, "items", ())]
+    line = Line(
         text,
-        heads_loop=endless and _comes_first(in_loop),
         heads_function=not isinstance(path[0], ast.Module) and _comes_first(path),
-        paces_loop=endless and all(isinstance(node, _WRAPPERS) for node in in_loop[1:-1]),
-        in_loop=bool(in_loop),
-        loop_pauses_elsewhere=any(
-            call.lineno != number and _PAUSES.fullmatch(_name(call))
-            for at in loops
-            for call in _calls(path[at])
-        ),
-        can_end=bool(in_loop) and _can_end(in_loop[0]),
-        rounds=_rounds(in_loop[0], number) if in_loop else Rounds.UNKNOWN,
-        gathers=bool(in_loop) and _gathers(in_loop[0]),
         reads_on=_reads_on(path[-2], path[-1]),
-        whiles=sum(isinstance(node, ast.While) for node in path),
         has_lock=_has_lock(path, number),
+        needs=dict(_needs(path, objects)),
+        ahead=_ahead(path, objects, file, callee),
+        awaits_tasks=_awaits_tasks(path[-1], objects),
+        follows_stop=_follows_stop(path),
+        timed=any(_TIME_LIMITS.fullmatch(name(block)) for block in blocks)
+        or any(isinstance(node, ast.keyword) and node.arg == "timeout" for node in walk(*header(path[-1]))),
+        starts_event_loop=isinstance(path[0], ast.AsyncFunctionDef)
+        and path[0].name not in objects.started_by_coroutines,
     )
-
-
-def _path_to(tree: ast.Module, number: int) -> list[ast.AST]:
-    """The statements around a line, from its function down to the innermost."""
-    path: list[ast.AST] = [tree]
-    while inner := next((one for one in _statements(path[-1]) if _spans(one, number)), None):
-        path = [inner] if isinstance(inner, _SCOPES) else [*path, inner]
-    return path
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt | ast.ExceptHandler):
-            yield child
-        elif isinstance(child, ast.match_case):
-            yield from child.body
-
-
-def _spans(node: ast.AST, number: int) -> bool:
-    return bool(getattr(node, "lineno", 0) <= number <= getattr(node, "end_lineno", 0))
+    if not loops:
+        return line
+    loop, within = loops[-1], path[path.index(loops[-1]) :]
+    # A `for` loop waits in its first line. One that waits in its body goes through a list, and is not idle.
+    repeats = isinstance(loop, ast.While) or len(within) == 1
+    whiles = sum(isinstance(one, ast.While) for one in loops)
+    return line._replace(
+        heads_loop=repeats and _comes_first(within),
+        paces_loop=repeats and all(isinstance(node, WRAPPERS) for node in within[1:-1]),
+        in_loop=True,
+        loop_pauses_elsewhere=any(c.lineno != number and PAUSES.fullmatch(name(c)) for c in calls(loops[0])),
+        can_end=source_loops.can_end(loop),
+        rounds=source_loops.rounds(loop, number),
+        gathers=source_loops.gathers(loop),
+        whiles=whiles,
+        fors=len(loops) - whiles,
+        loop=source_loops.awaiting(loop, number, objects),
+    )
 
 
 def _comes_first(path: Sequence[ast.AST]) -> bool:
     """Whether the first node of the path gets to the last under no condition, and with no real call before."""
     for outer, inner in pairwise(path):
-        body = getattr(outer, "body", [])
-        if inner not in body or (outer is not path[0] and not isinstance(outer, _WRAPPERS)):
+        if inner not in getattr(outer, "body", []) or not (outer is path[0] or isinstance(outer, WRAPPERS)):
             return False
-        before = (call for statement in body[: body.index(inner)] for call in _calls(statement))
-        if not all(_TRIVIAL.fullmatch(_name(call)) for call in before):
+        if not all(TRIVIAL.fullmatch(name(call)) for call in calls(*syntax.neighbours(outer, inner)[0])):
             return False
     return True
 
 
-def _can_end(loop: ast.AST) -> bool:
-    return not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)) or _has(loop, _EXITS)
-
-
-def _rounds(loop: ast.AST, number: int) -> Rounds:
-    """A loop that polls or retries makes its calls to learn whether it may stop. Any other call is work."""
-    body = ast.Module(loop.body, []) if isinstance(loop, ast.For) else loop
-    pauses = [call for call in _calls(body) if _PAUSES.fullmatch(_name(call))]
-    calls = {call for call in _calls(body) if call not in pauses and not _TRIVIAL.fullmatch(_name(call))}
-    if isinstance(loop, ast.While):
-        names = set(map(_name, calls)) - {"any", "all"}
-        if names and all(map(_WATCHES.fullmatch, names)):
-            return Rounds.WATCHES
-        tests = (one.test for one in ast.walk(loop) if isinstance(one, ast.While | ast.If))
-        if calls <= {node for test in tests for node in ast.walk(test)}:
-            return Rounds.CHECKS
-    elif not (pauses or _has(loop, _EXITS)):
-        return Rounds.COUNTS
-    works = _can_end(loop) and calls - _deciding(loop) and any(call.lineno == number for call in pauses)
-    return Rounds.WORKS if works else Rounds.UNKNOWN
-
-
-def _deciding(loop: ast.AST) -> set[ast.AST]:
-    """The parts of a loop that decide whether it ends: its tests, what sets their variables, and what it retries."""
-    leaving = [one for one in ast.walk(loop) if one is loop or _has(one, _EXITS)]
-    parts: list[ast.AST] = [one.test for one in leaving if isinstance(one, ast.While | ast.If)]
-    tested = {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}
-    for node in ast.walk(loop):
-        match node:
-            case ast.Assign(targets=[ast.Name(name)]) | ast.Call(func=ast.Attribute(ast.Name(name))) if (
-                name in tested
-            ):
-                parts.append(node)
-            case ast.Try() if node in leaving:
-                parts.append(node)
-    return {node for part in parts for node in ast.walk(part)}
-
-
-def _gathers(loop: ast.AST) -> bool:
-    """Such as `while piece := link.recv(4096): pieces.append(piece)`."""
-    names = [_name(call) for call in _calls(loop) if _name(call) != "len"]
-    keeps = _has(loop, (ast.AugAssign,)) or "append" in names or "extend" in names
-    others = [name for name in names if not _COLLECTS.fullmatch(name)]
-    reads = len(others) == 1 and others[0].startswith(_READS)
-    return isinstance(loop, ast.While) and keeps and reads and not _has(loop, (ast.Yield,))
-
-
 def _reads_on(block: ast.AST, statement: ast.AST) -> bool:
-    def sources(node: ast.AST) -> set[str]:
-        reads = (call.func for call in _calls(node) if _name(call).startswith(_READS))
+    def sources(*nodes: ast.AST) -> set[str]:
+        reads = (call.func for call in calls(*nodes) if name(call).startswith(READS))
         return {ast.dump(getattr(read, "value", read)) for read in reads}
 
-    body = getattr(block, "body", [])
-    earlier = body[: body.index(statement)] if statement in body else []
-    return isinstance(statement, ast.Assign | ast.Expr | ast.Return) and any(
-        sources(one) & sources(statement) for one in earlier
-    )
-
-
-def _has(node: ast.AST, kinds: tuple[type[ast.AST], ...]) -> bool:
-    return any(isinstance(one, kinds) for one in ast.walk(node))
+    earlier, _ = syntax.neighbours(block, statement)
+    is_simple = isinstance(statement, ast.Assign | ast.Expr | ast.Return)
+    return is_simple and bool(sources(*earlier) & sources(statement))
 
 
 def _has_lock(path: Sequence[ast.AST], number: int) -> bool:
@@ -217,18 +195,94 @@ def _has_lock(path: Sequence[ast.AST], number: int) -> bool:
             entered = node.items if node is not path[-1] or node.lineno != number else node.items[:-1]
             if any(not isinstance(item.context_expr, ast.Call) for item in entered):
                 return True
-    earlier = [_name(call) for call in _calls(path[0]) if call.lineno < number]
+    earlier = [name(call) for call in calls(*ast.iter_child_nodes(path[0])) if call.lineno < number]
     return earlier.count("acquire") > earlier.count("release")
 
 
-def _calls(node: ast.AST) -> Iterator[ast.Call]:
-    """Those that running the node can make, so not those in the functions that it defines."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Call):
-            yield child
-        if not isinstance(child, _SCOPES):
-            yield from _calls(child)
+def _needs(path: Sequence[ast.AST], objects: SourceObjects) -> Iterator[tuple[str, Need]]:
+    goes_on = any(not TRIVIAL.fullmatch(name(call)) for call in calls(*syntax.neighbours(*path[-2:])[1]))
+    for node in walk(*header(path[-1])):
+        match node:
+            case ast.Attribute(ast.Name() | ast.Attribute() as owner, method) if method in _ENDED_BY:
+                # Programs wait on an event that nobody sets in order to stay alive, but then no work follows.
+                surely = method in ("join", "put") or (method == "wait" and goes_on)
+                need = objects.need([_ENDED_BY[method]], [name(owner)], surely=surely)
+                yield method, need._replace(unprompted=need.unprompted or _does_more_than_wait(path, objects))
+            case ast.withitem(ast.Name() | ast.Attribute() as semaphore):
+                yield "acquire", objects.need([Deed.RELEASES], [name(semaphore)])
+            case ast.Await(ast.Name() | ast.Attribute() as future) if objects.is_future(name(future)):
+                yield AWAIT, objects.need([Deed.RESOLVES], [name(future)], surely=goes_on)
 
 
-def _name(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+def _does_more_than_wait(path: Sequence[ast.AST], objects: SourceObjects) -> bool:
+    """Whether the line has a `get` with a timeout, after which the thread does anything but try again."""
+    if not any(name(call) == "get" and (call.args or call.keywords) for call in calls(*header(path[-1]))):
+        return False
+    loop = next((node for node in reversed(path) if isinstance(node, LOOPS)), None)
+    handlers = [one for node in path if isinstance(node, ast.Try) for one in node.handlers[:1]][-1:]
+    if not (isinstance(loop, ast.While) and handlers) or syntax.has(handlers[0], syntax.EXITS):
+        return True
+    if not all(TRIVIAL.fullmatch(name(call)) for call in calls(*handlers)):
+        return True
+    # The loop's own test may count what it has got. If that tests a flag or a clock, the loop means to idle.
+    return any(name(call) != "len" for call in calls(loop.test)) or bool(source_loops.until(loop, objects))
+
+
+def _ahead(path: Sequence[ast.AST], objects: SourceObjects, file: str, callee: str) -> Ahead:
+    """The statement itself, what follows it in each block around it, and the whole of any loop that it is in."""
+    rest: list[ast.AST] = []
+    for outer, inner in pairwise(path):
+        rest += [outer] if isinstance(outer, LOOPS) else syntax.neighbours(outer, inner)[1]
+        rest += getattr(outer, "items", ())
+        if isinstance(outer, ast.Try):
+            rest += [*outer.handlers, *outer.orelse, *outer.finalbody]
+    # What the statement has already called or started is judged by its own stack.
+    begun = names(*header(path[-1])) if _awaits_tasks(path[-1], objects) else {callee}
+    later, now = objects.effects(rest), objects.effects([path[-1]], without=begun)
+    loop = next((node for node in reversed(path) if isinstance(node, LOOPS)), None)
+    around = path[: path.index(loop)] if loop else path
+    caught = names(*(one.type for node in around for one in getattr(node, "handlers", ()) if one.type))
+    cleans_up = any(inner in getattr(outer, "finalbody", ()) for outer, inner in pairwise(path))
+    may_end = loop is None or source_loops.can_end(loop) or syntax.has(loop, (ast.Yield,))
+    return Ahead(
+        acts=later.acts | now.acts,
+        files=frozenset({file}),
+        calls_out=later.calls_out or now.calls_out,
+        endless=not (may_end or cleans_up or caught - INTERRUPTS),
+        only_ticks=loop is not None and source_loops.only_ticks(loop, objects),
+    )
+
+
+def _awaits_tasks(statement: ast.AST, objects: SourceObjects) -> bool:
+    for awaited in (node.value for node in walk(*header(statement)) if isinstance(node, ast.Await)):
+        if isinstance(awaited, ast.Call):
+            return ast.unparse(awaited.func) in ("gather", "asyncio.gather", "asyncio.wait")
+        return not objects.is_future(name(awaited))
+    return any(name(item.context_expr) == "TaskGroup" for item in getattr(statement, "items", ()))
+
+
+def _follows_stop(path: Sequence[ast.AST]) -> bool:
+    """Goes back from the line, past other joins and what only logs, to a statement that asks for an end."""
+    joined = names(*(part for node in path[1:] for part in header(node)))
+    for outer, inner in reversed(list(pairwise(path))):
+        for statement in reversed(syntax.neighbours(outer, inner)[0]):
+            if not isinstance(statement, ast.If) and any(
+                _stops(one, statement, joined) for one in walk(statement)
+            ):
+                return True
+            if not all(TRIVIAL.fullmatch(name(c)) or _JOINS.fullmatch(name(c)) for c in calls(statement)):
+                return False
+    return False
+
+
+def _stops(node: ast.AST, statement: ast.AST, joined: set[str]) -> bool:
+    match node:
+        case ast.Assign([flag], ast.Constant(bool(value))):
+            return bool((STOP_WORDS if value else syntax.ALIVE_WORDS).search(name(flag)))
+        case ast.Call(ast.Attribute(flag, "set" | "clear" as method)):
+            return bool((STOP_WORDS if method == "set" else syntax.ALIVE_WORDS).search(name(flag)))
+        case ast.Call(ast.Attribute(_, "put" | "put_nowait"), [item]):
+            return bool(_SENTINEL.fullmatch(ast.unparse(item).strip("'_")))
+        case ast.Call(ast.Attribute(_, method), []) if _ENDS_ITS_OBJECT.fullmatch(method):
+            return bool(names(*header(statement)) & joined - {"self", "asyncio", method})
+    return False

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from heartbeat.agent.outside.graph import Node, Reach
 from heartbeat.agent.outside.snapshot import Call, Spot
+from heartbeat.agent.outside.suppliers import forsaken
 from heartbeat.agent.outside.waits import Mode
 from heartbeat.agent.outside.worker import Worker
 from heartbeat.core.model.doing import Doing, Standstill
@@ -15,6 +16,7 @@ from heartbeat.core.text import private
 
 _LEARNED = 5.0  # A wait may last so many times as long as one at the same place that ended well.
 _SLOW_REQUEST = 120.0
+_SAME_STANDSTILL = 20.0  # Two ways of finding one standstill may date it this far apart.
 _MOST_TOLD = 3
 _MOST_SIGNS = 8
 
@@ -76,7 +78,10 @@ def backlog_or_stuck(worker: Worker) -> Sighting | None:
     backlog = _backlog(worker)
     if backlog and backlog.standstill is not Standstill.TASK and _due_at(backlog) <= worker.snapshot.now:
         return backlog
-    return min(filter(None, (backlog, _stuck(worker))), key=_due_at, default=None)
+    stuck, inferred = _stuck(worker), forsaken(worker)
+    if stuck and inferred and _due_at(stuck) <= _due_at(inferred) + _SAME_STANDSTILL:
+        inferred = None  # What the kernel shows is surer than what the source suggests.
+    return min(filter(None, (backlog, stuck, inferred)), key=_due_at, default=None)
 
 
 def blame(node: Node, reach: Reach) -> Node:

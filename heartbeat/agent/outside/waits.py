@@ -7,6 +7,7 @@ from heartbeat.agent.outside.snapshot import Call, End, Place, Process, Snapshot
 from heartbeat.core.text import private
 
 NAP = 600.0  # A wait that ends by itself sooner than this is the program's own business.
+LONGEST_PAUSE = 30.0  # A loop that pauses for longer has too few rounds in a minute to be judged by them.
 FOR_EVER = 86400.0  # A timeout beyond this is a way to say never.
 _LEAST_SEND_TIMEOUT = 5.0
 

@@ -43,10 +43,14 @@ class Worker:
         workers = (process.worker for process in map(self.snapshot.processes.get, pids) if process)
         return tuple(dict.fromkeys(one for one in workers if one and one != self.subject.incarnation))
 
-    def tell(self, node: Node) -> str:
-        """Such as "process 7 (gzip) is blocked writing to a pipe"."""
+    def who(self, node: Node) -> str:
         thread, process = node.thread, node.process
         who = "it" if process is self.family[0] else name_of(process.pid, self.snapshot)
-        if thread.id != process.pid:
-            who = f"thread {thread.id}" if who == "it" else f"a thread of {who}"
-        return f"{who} is {node.reading.what or 'parked'}" + (f" at {node.location}" if node.location else "")
+        if thread.id == process.pid:
+            return who
+        return f"thread {thread.id}" if who == "it" else f"a thread of {who}"
+
+    def tell(self, node: Node) -> str:
+        """Such as "process 7 (gzip) is blocked writing to a pipe"."""
+        where = f" at {node.location}" if node.location else ""
+        return f"{self.who(node)} is {node.reading.what or 'parked'}{where}"

@@ -11,13 +11,14 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside import coroutines, procfs
 from heartbeat.agent.stacks.lent_reads import run_with_reads_of
 from heartbeat.agent.stacks.location import locate, locate_in_job
 from heartbeat.agent.stacks.peer_waits import peer_wait, source_line
@@ -38,10 +39,20 @@ _ATTEMPTS = 4
 _TEXT = 300
 
 
+# The frames of one thread, innermost first, each with a short text for the value of each of its local variables.
+Variables = Sequence[tuple[Frame, Mapping[str, str]]]
+
+
+class _SpyVariable(msgspec.Struct):
+    name: str
+    repr: str | None = None
+
+
 class _SpyFrame(msgspec.Struct):
     name: str
     filename: str
     line: int
+    locals: list[_SpyVariable] | None = None
 
 
 class _SpyThread(msgspec.Struct):
@@ -88,7 +99,7 @@ class StackTaker:
         def work() -> Stacks:
             deadline = time.monotonic() + self._seconds
             stacks = _capture(worker, group, pid, thread, deadline, rank, children)
-            return _with_c_frames(stacks, deadline) if self._native else stacks
+            return _with_tasks(_with_c_frames(stacks, deadline) if self._native else stacks, deadline)
 
         async with self._turns:
             try:
@@ -181,6 +192,17 @@ def _with_c_frames(stacks: Stacks, deadline: float) -> Stacks:
     return replace(stacks, threads=tuple(_within_limits(threads)), error=error)
 
 
+def _with_tasks(stacks: Stacks, deadline: float) -> Stacks:
+    """Adds the suspended tasks of asyncio, which are in no thread's stack."""
+    threads = list(stacks.threads)
+    for process in stacks.processes:
+        if time.monotonic() + coroutines.SECONDS <= deadline:
+            threads += coroutines.suspended_tasks(
+                process.pid, (t for t in stacks.threads if t.pid == process.pid)
+            )
+    return replace(stacks, threads=tuple(_within_limits(threads)))
+
+
 def _within_limits(threads: list[Thread]) -> list[Thread]:
     kept, room = [], ALL_FRAMES
     for thread in threads[:THREADS]:
@@ -213,10 +235,18 @@ def _describe(process: psutil.Process) -> tuple[Process, int] | None:
 
 
 def dump(process: Process, deadline: float, *, native: bool = False) -> list[Thread]:
+    return [thread for thread, _ in _dump(process, deadline, "--native" if native else "--nonblocking")]
+
+
+def dump_with_variables(process: Process, deadline: float) -> list[tuple[Thread, Variables]]:
+    """The values are the job's own data. They are for comparing, and must never be shown or stored."""
+    return _dump(process, deadline, "--nonblocking", "--locals")
+
+
+def _dump(process: Process, deadline: float, *options: str) -> list[tuple[Thread, Variables]]:
     if process.status == psutil.STATUS_ZOMBIE:
         raise NotPython(f"process {process.pid} has ended")
-    how = "--native" if native else "--nonblocking"
-    command = [_py_spy(), "dump", how, "--json", "--full-filenames", "--pid", str(process.pid)]
+    command = [_py_spy(), "dump", *options, "--json", "--full-filenames", "--pid", str(process.pid)]
     complaint = ""
     # A process that is not paused can change a stack under the reader, so a failure is worth another try.
     for _ in range(_ATTEMPTS):
@@ -277,18 +307,20 @@ def _runs_python(pid: int) -> bool:
         return False
 
 
-def _thread(pid: int, id: int, found: _SpyThread) -> Thread:
+def _thread(pid: int, id: int, found: _SpyThread) -> tuple[Thread, Variables]:
     frames = [
         Frame(printable(frame.name, _TEXT), printable(frame.filename, _TEXT), max(frame.line, 0))
         for frame in found.frames[:FRAMES]
     ]
-    return Thread(
+    variables = ({one.name: one.repr or "" for one in frame.locals or ()} for frame in found.frames)
+    thread = Thread(
         pid=pid,
         id=id,
         name=printable(found.thread_name or "", _TEXT),
         holds_gil=found.owns_gil,
         frames=tuple(frames),
     )
+    return thread, list(zip(frames, variables, strict=False))
 
 
 def _py_spy() -> str:

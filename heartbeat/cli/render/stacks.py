@@ -56,7 +56,8 @@ def _single(terminal: Terminal, stacks: Stacks) -> list[Text]:
         if process.status:
             lines += terminal.hang("  ", plain(_condition(process), "dim"))
         for thread in (thread for thread in stacks.threads if thread.pid == pid):
-            title = f"Thread {thread.name or thread.id}" + (", holds the GIL" if thread.holds_gil else "")
+            title = thread.name if thread.is_task else f"Thread {thread.name or thread.id}"
+            title += ", holds the GIL" if thread.holds_gil else ""
             lines += terminal.hang("  ", plain(title, "cyan"))
             lines += _frames(terminal, "    ", thread.frames, {_line(stacks)})
     return lines

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+TASKS_NAME = (
+    "asyncio: "  # Suspended tasks are listed among the threads, with a name such as "asyncio: 3 tasks".
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Frame:
@@ -17,6 +21,11 @@ class Thread:
     name: str = ""
     holds_gil: bool = False
     frames: tuple[Frame, ...] = ()  # Innermost first.
+
+    @property
+    def is_task(self) -> bool:
+        """Whether it stands for suspended tasks of an event loop, and is no thread of the system."""
+        return not self.id and self.name.startswith(TASKS_NAME)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
