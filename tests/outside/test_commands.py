@@ -1,8 +1,11 @@
-"""Python programs whose command never ends its output, and twins that are well."""
+"""Programs whose command never ends its output, and twins that are well."""
 
 import subprocess
 
+import pytest
+
 from heartbeat.core.text import revealed
+from tests.harness import need
 from tests.outside.watch import Watch, script
 
 AWAITS = """
@@ -33,3 +36,19 @@ def test_a_command_that_inherits_input_or_leaves_a_daemon_holds_up_its_caller(la
 
     with Watch(pids) as watch:
         watch.until(is_right)
+
+
+@pytest.mark.slow
+def test_the_same_in_node_where_no_stack_shows_what_the_caller_waits_for(lab):
+    start = "const {exec, execSync} = require('child_process'); const done = () => {};"
+    later = "setTimeout(() => {{ execSync('true'); exec({!r}, done) }}, 2500);".format
+    programs = {
+        "neither sends nor ends": later("cat") + "setInterval(done, 1000)",
+        "left behind": later("tail -f /dev/null &"),
+        "": "exec('cat', done); setInterval(done, 1000)",
+    }
+    pids = {
+        words or "well": lab.spawn(need("node"), "-e", start + text).pid for words, text in programs.items()
+    }
+    with Watch(pids) as watch:
+        watch.until(lambda name, seen: seen.doing == "resting" if name == "well" else name in seen.what)

@@ -51,6 +51,11 @@ TWINS = {
         [main(GoWait.GROUP, GROUP), at(2, GoWait.RECEIVE, JOBS, GROUP), TICKER],
         [SERVER],
     ),
+    "the goroutine that would say it is done is blocked": (
+        2,
+        [main(GoWait.ANYTHING, GROUP), at(2, GoWait.SEND, RESULTS, GROUP), TICKER],
+        [at(3, GoWait.TIMER, 0, RESULTS)],
+    ),
     "a lock is never released": (
         2,
         [main(GoWait.CALLER), at(2, GoWait.LOCK, MUTEX, is_global=True), TICKER],

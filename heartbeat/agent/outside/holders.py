@@ -19,6 +19,7 @@ _TERMINAL = re.compile(r"/dev/(?:pts/|tty|ptmx|console)")
 _IN_A_FIFO = re.compile(r"pipe|fifo|partner|poll|select")
 _MOST_LINKS = 50_000  # Descriptors that one search of the host reads.
 _MOST_STRANGERS = 8
+_IDLE_TICK = 8.0  # Node's collector may wake its event loop this often, when the program has nothing to do.
 _FEW_ENDS = 8  # An event loop that waits on more has other business than the output of one command.
 
 Descriptors = Mapping[int, str]
@@ -40,6 +41,7 @@ class Holders:
 
     - `strangers` has, for a pipe or socket, the processes out of view that a search has found to have it open.
     - `taken` has, for a socket whose peer is blocked in a write, how much has been read from it, and since when.
+      For the output of a command that has left a daemon behind, it has since when that is known.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Holders:
             self._end(pid, thread, number, writing, search and call.call is Call.IO)
             for number, writing in numbers
         ]
-        if search and call.call is Call.EVENTS and call.timeout is None and len(ends) <= _FEW_ENDS:
+        if call.call is Call.EVENTS and (call.timeout or _IDLE_TICK) >= _IDLE_TICK and len(ends) <= _FEW_ENDS:
             ends = [
                 self._if_left_behind(end, pid, number) for end, (number, _) in zip(ends, numbers, strict=True)
             ]
@@ -176,8 +178,10 @@ class Holders:
         elif end.thing is not Thing.PIPE:
             return end
         writers = end.holders or (self._search(target, True, key=f"{target} anywhere") if number > 2 else ())
-        left_behind = number > 2 and self._are_its_daemons(writers, pid, number)
-        return replace(end, holders=writers, left_behind=True) if left_behind else end
+        if number <= 2 or not self._are_its_daemons(writers, pid, number):
+            return end
+        _, since = self._taken.setdefault(int(target.partition("[")[2][:-1]), (-1, self._now))
+        return replace(end, holders=writers, left_behind=True, silent_for=self._now - since)
 
     def _are_its_daemons(self, writers: Collection[int], pid: int, number: int) -> bool:
         """Whether all that write to the pipe are left over from a command of the reader's own job, which has ended.

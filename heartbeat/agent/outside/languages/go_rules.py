@@ -101,6 +101,18 @@ def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Gorou
             return has_timers
         return one.wait not in _BLOCKED or (calls_back and one.wait in (GoWait.RECEIVE, GoWait.GROUP))
 
+    # A plain `<-done` is often just a way to stay alive. If a blocked goroutine knows the channel, it is a real wait.
+    known = {
+        one
+        for other in goroutines
+        if other.wait in _MOST_TELLING
+        for one in other.knows or ()
+        if one != other.awaited
+    }
+    goroutines = [
+        one._replace(wait=GoWait.RECEIVE) if one.wait is GoWait.ANYTHING and one.awaited in known else one
+        for one in goroutines
+    ]
     # A server has thousands of goroutines of a few kinds, and one of each kind speaks for all.
     kinds = {one._replace(key=(0, 0)) for one in goroutines}
     free = [one for one in kinds if may_wake(one) and one.wait is not GoWait.NOTHING]

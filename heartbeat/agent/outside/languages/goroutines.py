@@ -167,7 +167,8 @@ class Goroutines:
     def _with_knowledge(self, stacks: Sequence[_Stack], memory: Memory) -> list[Goroutine]:
         """Adds which awaited things each stack points to, directly or by way of one object."""
         awaited = sorted({stack.goroutine.awaited for stack in stacks} - {0})
-        channels = {s.goroutine.awaited for s in stacks if s.goroutine.wait in (GoWait.SEND, GoWait.RECEIVE)}
+        on_channels = (GoWait.SEND, GoWait.RECEIVE, GoWait.ANYTHING)
+        channels = {stack.goroutine.awaited for stack in stacks if stack.goroutine.wait in on_channels}
         variables = b"".join(
             memory(at, min(size, _LARGEST_GLOBALS)) for at, _, size in self._globals if awaited
         )

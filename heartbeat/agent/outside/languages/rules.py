@@ -23,6 +23,14 @@ def read_without_python(thread: Thread, process: Process, snapshot: Snapshot) ->
     if wait.call is Call.EVENTS and ends and not (process.children or process.usage.busy):
         if all(map(_is_unanswered, ends)):
             return awaits_reply(ends[0], since=snapshot.now - min(end.silent_for for end in ends))
+        if all(end.left_behind for end in ends):
+            what = (
+                "waiting for the end of a command's output, which a daemon that it has left behind keeps open"
+            )
+            dormant = thread.parked and wait.timeout is None
+            return awaits_reply(
+                ends[0], what, thread.ran_at if dormant else snapshot.now - ends[0].silent_for
+            )
     # A step of a script, such as `nc`, has asked another program, and the script needs the answer in order to go on.
     asks = wait.call is Call.IO and len(ends) == 1 and _is_unanswered(ends[0])
     if asks and _is_a_step_of_a_script(process, snapshot):

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.followed import FollowedProcess, runs_python
 from heartbeat.agent.outside.languages.executables import Executable, memory_of, text_at
 from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
 from heartbeat.agent.outside.snapshot import End, Insight, Spot, Thing, Usage
@@ -27,6 +27,7 @@ SHELLS = frozenset({"bash", "dash", "sh", "ash", "busybox", "ksh", "mksh", "zsh"
 _FOR_PEOPLE = SHELLS | {"less", "more", "pager", "ed", "nano"}  # These are meant to wait at a terminal.
 # A pipeline that follows a log until a line matches.
 _AWAITS_A_LINE = re.compile(r"\btail .*-\w*[fF]\b.* grep (?:-\w+ )*-\w*(?:q|m ?1).*")
+_STDIN = ((0, False),)  # The descriptors of a call that reads standard input.
 _LARGEST_SCRIPT = 2**17
 _LONGEST_TRY = 15.0  # A command that runs for longer is the script's work, which the loop only starts again.
 # A loop that pauses for longer than this expects a long wait, so it gets this many tries before it is judged.
@@ -201,25 +202,40 @@ class FollowedScript:
 
 
 def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedProcess]) -> Insight | None:
-    """For a command that waits for input, while the Python program that runs it waits to capture all its output."""
+    """For a command that waits for input, while the program that runs it waits to capture its output."""
     by_pid = {one.pid: one for one in family}
     caller = by_pid.get(command.stat.parent)
     if caller and os.path.basename(caller.program) in SHELLS:
         caller = by_pid.get(caller.stat.parent)
-    places = (thread.place for thread in caller.threads.values()) if caller and caller.active else ()
-    if not (caller and any(place and place.spot is Spot.HELPERS for place in places)):
+    thread = command.threads[command.pid]
+    if not (caller and caller.active and thread.wait and thread.call):
         return None
-    output, callers = command.descriptors.get(1, ""), caller.descriptors
-    captured = output.startswith("pipe:") and output != callers.get(1) and output in callers.values()
-    end = _awaited_input(command, caller) if captured else None
-    if end is None or (end.thing is Thing.FIFO and end.name != caller.descriptors.get(0)):
-        return None
-    source = end.shown if end.thing is Thing.TERMINAL else "the standard input that it has inherited"
-    feeders = tuple(pid for pid in end.holders if pid in by_pid)
-    since = command.threads[command.pid].ran_at
-    return Insight(
-        f"waiting for input from {source}", since, may_be_slow=True, helpers=feeders, for_input=True
+    places = [one.place for one in caller.threads.values() if one.place]
+    if any(place.spot is Spot.HELPERS for place in places):  # Python waits for the command to end.
+        output, callers = command.descriptors.get(1, ""), caller.descriptors
+        captured = output.startswith("pipe:") and output != callers.get(1) and output in callers.values()
+        end = _awaited_input(command, caller) if captured else None
+        if end is None or (end.thing is Thing.FIFO and end.name != callers.get(0)):
+            return None
+        what = f"reading {end.shown if end.thing is Thing.TERMINAL else 'the input that it has inherited'}"
+        feeders = tuple(pid for pid in end.holders if pid in by_pid)
+        return Insight(what, thread.ran_at, may_be_slow=True, helpers=feeders, for_input=True)
+    # In another language we cannot see what the caller waits for. A helper that it keeps for later looks the same,
+    # so this must be the only child of a program that is no server, and whose earlier commands have ended.
+    in_turn = (
+        caller.stat.reaped.faults and len(caller.children) == 1 and not any(one.listens for one in family)
     )
+    fed_by_caller = [end.holders for end in thread.wait.ends] == [
+        (caller.pid,)
+    ] and thread.call.descriptors == _STDIN
+    own_output = command.descriptors.get(1, "").startswith(("pipe:", "socket:")) and command.descriptors.get(
+        1
+    ) != caller.descriptors.get(1)
+    if in_turn and fed_by_caller and own_output and not (runs_python(caller) or runs_python(command)):
+        return Insight(
+            "waiting for input that its caller neither sends nor ends", thread.ran_at, may_be_slow=True
+        )
+    return None
 
 
 def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | None:
@@ -234,9 +250,7 @@ def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | Non
     if end.thing is Thing.TERMINAL:
         return None if program in _FOR_PEOPLE else end
     inherited = reader.descriptors.get(0) == shell.descriptors.get(0)
-    return (
-        end if end.thing is Thing.FIFO or (inherited and thread.call.descriptors == ((0, False),)) else None
-    )
+    return end if end.thing is Thing.FIFO or (inherited and thread.call.descriptors == _STDIN) else None
 
 
 def _arguments(process: FollowedProcess) -> list[str]:
