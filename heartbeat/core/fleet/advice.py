@@ -28,7 +28,11 @@ def update_advice(group: WorkerGroup, diagnosis: Diagnosis) -> None:
     the job as hung, and whether any rank wrote a checkpoint, which shows that the failed run made progress.
     """
     advised = group.advises
-    noteworthy = diagnosis.state in FAILING or diagnosis.verdicts or diagnosis.culprits
+    # Until a monitor that has restarted has heard every agent, its finding no trouble must not end a sidecar's.
+    noteworthy = diagnosis.state in FAILING or (
+        (diagnosis.verdicts or diagnosis.culprits)
+        and not any(entry.stale for entry in group.entries.values())
+    )
     fails = group.lockstep and diagnosis.state in FAILING
     group.checkpointed = fails and any(
         one.report.checkpoint_age is not None for one in group.entries.values()

@@ -149,10 +149,12 @@ class Episode(Struct, kw_only=True):
         if goes_on and not any(rank.held for rank in finding.awaited):
             if finding.state is State.CRASHED:
                 return self._after_deaths(finding, ranks, now)
-            if self.state is not State.CRASHED:
+            # A rank that has died where we do not look is not seen to start again either.
+            if self.state is not State.CRASHED or (self.culprits and not self._blamed(ranks)):
                 return self._among_the_living(finding, ranks, now)
         began = ranks[0].began_at()
-        restarted = self.state is State.CRASHED and now - _RECENT_RESTART < began <= (self.ended or now)
+        since = max(self.spells[-1].began, now - _RECENT_RESTART)
+        restarted = self.state is State.CRASHED and since < began <= (self.ended or now)
         if restarted and self.sentence and not finding.state:
             return replace(finding, sentence=f"restarted after {self.sentence}")
         return finding
