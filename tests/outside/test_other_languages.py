@@ -12,6 +12,7 @@ from tests.outside.snapshots import (
     child,
     connection,
     parked,
+    pipe,
     process,
     see,
     sleep,
@@ -55,6 +56,11 @@ def test_a_loop_with_timers_is_stuck_at_a_peer_that_has_never_answered(end, doin
 def test_the_spare_threads_of_go_are_at_rest_once_its_goroutines_have_been_read():
     assert see(process(parked(1, FUTEX))).doing == "unknown"
     assert see(process(parked(1, FUTEX), insight=Insight())).doing == "resting"
+
+
+def test_any_thread_of_go_may_be_the_one_that_is_blocked():
+    go = process(parked(1, FUTEX), parked(2, pipe(3, writing=True)), insight=Insight(wakes=True))
+    assert "blocked writing" in see(go, process(parked(3, sleep(999)))).what
 
 
 def test_a_script_may_wait_for_as_long_as_a_job_of_its_own_goes_on():

@@ -46,8 +46,8 @@ class Node(NamedTuple):
             return False  # A shell's user may have meant that. It counts against whoever waits for it.
         if thread.uninterruptible or (thread.wait and thread.wait.owner) or self.location:
             return True
-        if not self.process.python and self.reading.reply:
-            return True  # Go's event loop runs in any of its threads.
+        if not self.process.python and (self.reading.reply or (self.reading.hard and self.process.insight)):
+            return True  # Go runs its event loop and its goroutines in any of its threads.
         return thread.id == self.process.pid and not (place and place.chore)
 
 

@@ -58,9 +58,11 @@ class Stuck(NamedTuple):
     sure: bool  # Nothing is left that could wake the program, other than a signal.
 
 
-def stuck_goroutines(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Stuck]:
+def stuck_goroutines(
+    goroutines: Sequence[Goroutine], has_timers: bool, any_has_ended: bool = True
+) -> list[Stuck]:
     """`has_timers` says that some timer of the program is set, which the kernel shows."""
-    blocked = _unsupplied(goroutines, has_timers)
+    blocked = _unsupplied(_by_intent(goroutines, any_has_ended), has_timers)
     sure = not has_timers and all(one.wait in (*_BLOCKED, GoWait.SIGNAL) for one in goroutines)
     found = []
     for one in blocked:
@@ -88,6 +90,24 @@ def _tell(one: Goroutine, blocked: Sequence[Goroutine]) -> str:
     return f"{count(alike, 'goroutine')} {'is' if alike == 1 else 'are'} {one.wait}"
 
 
+def _by_intent(goroutines: Sequence[Goroutine], any_has_ended: bool) -> list[Goroutine]:
+    """A plain `<-done`, or a wait for a group, is often only a way to stay alive, which nobody is meant to end.
+
+    It is a real wait if a blocked goroutine knows the channel or the group. For a group it also is if some goroutine
+    has ended, since that one may have forgotten its `Done`.
+    """
+    blocked = [one for one in goroutines if one.wait in _MOST_TELLING]
+    known = {address for one in blocked for address in one.knows or () if address != one.awaited}
+
+    def meant(one: Goroutine) -> GoWait:
+        if one.wait is GoWait.ANYTHING and one.awaited in known:
+            return GoWait.RECEIVE
+        stays_alive = one.wait is GoWait.GROUP and not (any_has_ended or one.awaited in known)
+        return GoWait.ANYTHING if stays_alive else one.wait
+
+    return [one._replace(wait=meant(one)) for one in goroutines]
+
+
 def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Goroutine]:
     """The blocked goroutines that nothing can release, directly or by way of others."""
     # A timer for which no goroutine waits will call a function, and that may release anyone who waits for news.
@@ -101,18 +121,6 @@ def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Gorou
             return has_timers
         return one.wait not in _BLOCKED or (calls_back and one.wait in (GoWait.RECEIVE, GoWait.GROUP))
 
-    # A plain `<-done` is often just a way to stay alive. If a blocked goroutine knows the channel, it is a real wait.
-    known = {
-        one
-        for other in goroutines
-        if other.wait in _MOST_TELLING
-        for one in other.knows or ()
-        if one != other.awaited
-    }
-    goroutines = [
-        one._replace(wait=GoWait.RECEIVE) if one.wait is GoWait.ANYTHING and one.awaited in known else one
-        for one in goroutines
-    ]
     # A server has thousands of goroutines of a few kinds, and one of each kind speaks for all.
     kinds = {one._replace(key=(0, 0)) for one in goroutines}
     free = [one for one in kinds if may_wake(one) and one.wait is not GoWait.NOTHING]

@@ -61,8 +61,11 @@ _MOST_GOROUTINES, _MOST_FRAMES, _LARGEST_STACK, _LARGEST_GLOBALS = 2048, 64, 2**
 _MOST_FOLLOWED = 4096  # Pointers that one reading follows out of the stacks.
 _MOST_SOUGHT = 64  # With more awaited things than this, all are taken to be in global variables.
 _OBJECT = 128  # So many bytes after a pointer are taken to be the object that it points to.
-_LOWEST_POINTER, _HIGHEST_POINTER = 2**16, 2**47
+# Pointers are followed only this far from the list of goroutines. That keeps to Go's own heap, and away from mapped
+# files and devices, whose reading could hang.
+_HEAP = 2**36
 _READ_EVERY = 4.0
+_GOES_ON_WITHIN = 30.0
 
 
 class _Stack(NamedTuple):
@@ -84,6 +87,8 @@ class Goroutines:
             self._list = self._find_list(memory)
         self._goroutines: list[Goroutine] = []
         self._read_at = 0.0
+        self._any_has_ended = False
+        self._came_back: set[int] = set()  # The goroutines that have seemed stuck, and have gone on.
         self._stuck_since: dict[tuple[int, int], float] = {}
 
     def insight(self, family: Sequence[FollowedProcess], now: float) -> Insight | None:
@@ -100,12 +105,19 @@ class Goroutines:
         polls = any(target == "anon_inode:[eventpoll]" for target in process.descriptors.values())
         calls = (thread.call for thread in process.threads.values() if thread.call)
         has_timers = polls and not any(call.call is Call.EVENTS and call.timeout is None for call in calls)
-        found = stuck_goroutines(self._goroutines, has_timers)
+        found = stuck_goroutines(self._goroutines, has_timers, self._any_has_ended)
         # A request waits from when it was sent, though the timer for its connection may hide that for a while.
         timed = [one.first for one in found] + [one for one in self._goroutines if one.wait is GoWait.REPLY]
         present = {one.key for one in self._goroutines}
         since = {one.key: now for one in timed} | self._stuck_since
         self._stuck_since = {key: at for key, at in since.items() if key in present}
+        self._came_back |= {address for address, _ in since.keys() - present}
+        # A supplier that we did not recognize has released those before, so they are given time to go on again.
+        found = [
+            one
+            for one in found
+            if one.first.key[0] not in self._came_back or now - since[one.first.key] > _GOES_ON_WITHIN
+        ]
         if not found:
             return Insight(wakes=any(one.wait is GoWait.TIMER for one in self._goroutines))
         stuck = min(found, key=lambda one: (since[one.first.key], not one.first.is_main))
@@ -116,18 +128,17 @@ class Goroutines:
 
         It is the global slice whose first two items each point to a record that holds its own address.
         """
+
+        def is_a_record(address: int) -> bool:
+            data = memory(address, _RECORD.size)
+            return len(data) == _RECORD.size and _RECORD.unpack(data)[4] == address
+
         start, _, size = self._globals[1]
         words = words_of(memory(start, min(size, _LARGEST_GLOBALS)))
         for at, (items, length, capacity) in enumerate(zip(words, words[1:], words[2:], strict=False)):
-            if items >= _LOWEST_POINTER and 2 <= length <= capacity <= 2 * length:
-                records = [
-                    (address, memory(address, _RECORD.size)) for address in words_of(memory(items, 16))
-                ]
-                if (
-                    sum(len(data) == _RECORD.size and _RECORD.unpack(data)[4] == at for at, data in records)
-                    == 2
-                ):
-                    return start + 8 * at
+            is_a_slice = items > _LARGEST_STACK and 2 <= length <= capacity <= 2 * length
+            if is_a_slice and sum(map(is_a_record, words_of(memory(items, 16)))) == 2:
+                return start + 8 * at
         raise LookupError("no list of goroutines was found")
 
     def read(self) -> list[Goroutine]:
@@ -136,7 +147,7 @@ class Goroutines:
             items, length = words_of(memory(self._list, 16))
             addresses = words_of(memory(items, 8 * length)) if length <= _MOST_GOROUTINES else ()
             stacks = [stack for address in addresses if (stack := self._stack(address, memory))]
-            return self._with_knowledge(stacks, memory)
+            return self._with_knowledge(stacks, range(items - _HEAP, items + _HEAP), memory)
         return []
 
     def _stack(self, address: int, memory: Memory) -> _Stack | None:
@@ -144,6 +155,7 @@ class Goroutines:
         top, thread, pointer, counter, _, *saved = _RECORD.unpack(memory(address, _RECORD.size))
         innermost = self._tables.frame(counter, memory).function
         if not top or innermost.startswith("runtime.goexit"):
+            self._any_has_ended = True
             return None
         if innermost in ("runtime.notetsleepg", "os/signal.signal_recv"):
             return _Stack(Goroutine(GoWait.SIGNAL), ())
@@ -164,8 +176,8 @@ class Goroutines:
         above = next(n for n, frame in enumerate(frames) if not frame.function.startswith("runtime."))
         return _Stack(_describe(frames, arguments, memory)._replace(key=key), words[places[above] :])
 
-    def _with_knowledge(self, stacks: Sequence[_Stack], memory: Memory) -> list[Goroutine]:
-        """Adds which awaited things each stack points to, directly or by way of one object."""
+    def _with_knowledge(self, stacks: Sequence[_Stack], heap: range, memory: Memory) -> list[Goroutine]:
+        """Adds which awaited things each stack points to, directly or by way of other objects."""
         awaited = sorted({stack.goroutine.awaited for stack in stacks} - {0})
         on_channels = (GoWait.SEND, GoWait.RECEIVE, GoWait.ANYTHING)
         channels = {stack.goroutine.awaited for stack in stacks if stack.goroutine.wait in on_channels}
@@ -176,15 +188,20 @@ class Goroutines:
             one for one in awaited if len(awaited) > _MOST_SOUGHT or one.to_bytes(8, "little") in variables
         }
         objects: dict[int, tuple[int, ...]] = {}
+        # A publisher reaches a subscriber's channel through a map and a slice. Going so deep also finds chance paths,
+        # which hide real hangs, so it is done only where the main goroutine may be such a subscriber.
+        depth = 3 if any(one.is_main and one.wait is GoWait.RECEIVE for one, _ in stacks) else 1
 
         def known_by(words: Sequence[int]) -> frozenset[int] | None:
-            pointers = {word for word in words if _LOWEST_POINTER <= word < _HIGHEST_POINTER}
-            for pointer in list(pointers):
-                if pointer not in objects and not pointer % 8 and pointer not in self._image:
+            pointers = nearest = set(words)
+            for _ in range(depth):
+                nearest = {word for word in nearest if word in heap and not word % 8}
+                for pointer in nearest - objects.keys():
                     if len(objects) >= _MOST_FOLLOWED:
                         return None
                     objects[pointer] = words_of(memory(pointer, _OBJECT))
-                pointers.update(objects.get(pointer, ()))
+                nearest = {word for pointer in nearest for word in objects[pointer]} - pointers
+                pointers = pointers | nearest
             # A lock or a group is often a field of a larger object, while a channel is an object of its own.
             near = ((p, one) for p in pointers for one in awaited[bisect_left(awaited, p) :][:4])
             return frozenset(

@@ -36,8 +36,7 @@ def read_without_python(thread: Thread, process: Process, snapshot: Snapshot) ->
     if asks and _is_a_step_of_a_script(process, snapshot):
         return awaits_reply(ends[0], since=snapshot.now - ends[0].silent_for)
     # Go keeps its spare threads in a futex, which says nothing. Its goroutines have been found to be well.
-    writes = any(end.writing for other in process.threads if other.wait for end in other.wait.ends)
-    if insight and not writes and (wait.call is Call.FUTEX or (wait.call is Call.EVENTS and not ends)):
+    if insight and (wait.call is Call.FUTEX or (wait.call is Call.EVENTS and not ends)):
         return Reading(Mode.RUNS if insight.wakes else Mode.RESTS)
     return None
 

@@ -97,6 +97,8 @@ class FollowedScript:
             self._note_retries(command, youngest, now)
         elif now - self._paused_at > _LONGEST_TRY:
             self._retries = None
+        if any(one.stat.name == "timeout" and one.pid == shell.stat.parent for one in family):
+            self._retries = None  # The loop has a limit after all.
         if self._retries and self._retries.is_suspect(now):
             return self._is_retrying(self._retries, children, family, now)
         if command is None:

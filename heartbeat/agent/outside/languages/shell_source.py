@@ -24,14 +24,16 @@ _IDLE = re.compile(
 )
 _BRACKETS = ("[", "[[", "test")
 _COMPARES = re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]")
-_COUNTS = re.compile(r"\+\+|--\)|[+-][ =]?1\b|SECONDS|%s")
+_COUNTS = re.compile(r"\(\(|\+=|\b(?:let|expr|SECONDS)\b")
 # The condition of a `while` that says "not yet", or that another holds a lock.
 _NOT_YET = re.compile(
     r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
 )
-# A script may wait for as long as it likes to be told to stop, or for another's job to be finished.
+# A script may wait for as long as it likes to be told to stop, for a job or a process to end, or for a time of day.
 _UNHURRIED = re.compile(
-    r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress", re.IGNORECASE
+    r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress"
+    r"|\b(?:pgrep|pidof|ps|kill|jobs|squeue|qstat|date)\b",
+    re.IGNORECASE,
 )
 _MOST_CALLS_DEEP = 3
 
@@ -59,8 +61,9 @@ class Loop:
             return False
         first = self.condition[0]
         programs = [c for c in self.body if not (_IDLE.match(c.text.split()[0]) or c.name in _BRACKETS)]
-        if self.keyword == "until" or "!" in first.after or _NOT_YET.search(first.text):
-            return not programs
+        if (self.keyword == "until") != ("!" in first.after) or _NOT_YET.search(first.text):
+            gives_up = any(command.name in ("break", "return", "exit") for command in self.body)
+            return not (programs or gives_up)
         return first.name in ("true", ":") and self._ends_on_success(programs)
 
     def _ends_on_success(self, programs: list["Command"]) -> bool:
