@@ -1,5 +1,7 @@
 """From the accounts of hosts to what is printed, with no process and no clock."""
 
+from msgspec.structs import replace
+
 from heartbeat.cli.diagnose.account import Account, Gap
 from heartbeat.cli.diagnose.hosts import Answer
 from heartbeat.cli.diagnose.verdict import Outcome, conclude
@@ -45,6 +47,16 @@ def test_a_host_that_failed_is_named_and_nobody_is_blamed_in_its_place():
     assert (found.outcome, found.groups[0].culprits) == (Outcome.CANNOT_TELL, ())
     assert "node2: did not answer, so the view is partial: Connection refused\n" in text(found)
     assert "job: rank-[2-3] not in view" in text(found)
+
+
+def test_a_last_rank_may_take_its_time_once_the_others_have_ended():
+    def outcome(last):
+        ended = rank(1, STILL, size=2)
+        ended = replace(ended, stance=replace(ended.stance, call="exit", polls=True))
+        return verdict(account("node1", last, ended)).outcome
+
+    assert outcome(rank(0, STILL, size=2)) is Outcome.WELL
+    assert outcome(rank(0, WAITING, size=2)) is Outcome.TROUBLE
 
 
 def test_a_partial_view_is_never_well():

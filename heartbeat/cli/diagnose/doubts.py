@@ -15,6 +15,7 @@ from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import ENDED, FAILING, State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Group
+from heartbeat.core.model.waits import EXIT
 from heartbeat.core.parsing.durations import spell
 from heartbeat.core.progress.deadline import SHORTEST_DEADLINE
 from heartbeat.core.text import fold, natural
@@ -59,8 +60,9 @@ def doubts_about(
     unseen: dict[Gap, list[Member]] = {}
     unclear: dict[tuple[str, str], list[Member]] = {}
     a_peer_works = any(m.report.lockstep and m.stance.doing in _AT_WORK for m in living)
+    finishing = not group.missing and _is_finishing([m for m in living if m.report.lockstep])
     for member in living:
-        well = _is_well(member, watched)
+        well = _is_well(member, watched) or (finishing and member.report.lockstep)
         if member.name in blind and not (well and member.report.coverage in COUNTED):
             unseen.setdefault(blind[member.name], []).append(member)
         elif not (well or _is_explained(member, group, a_peer_works)):
@@ -84,6 +86,13 @@ def _is_well(member: Member, watched: float) -> bool:
     # from when they were first noticed, which is a little after the watch began.
     moment = min(watched, SHORTEST_DEADLINE) if report.coverage in COUNTED else min(watched / 4, _MOMENT)
     return stance.since is not None and member.quiet() < moment
+
+
+def _is_finishing(ranks: Sequence[Member]) -> bool:
+    """Whether some ranks have ended, and the others wait for nobody and would be well if they ran alone."""
+    rest = [rank for rank in ranks if rank.stance.call != EXIT]
+    alone = not any(r.stance.may_wait or r.stance.doing is Doing.UNKNOWN or r.report.deadline for r in rest)
+    return alone and 0 < len(rest) < len(ranks)
 
 
 def _is_explained(member: Member, group: Group, a_peer_works: bool) -> bool:
