@@ -23,6 +23,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 def test_a_command_that_inherits_input_or_leaves_a_daemon_holds_up_its_caller(lab):
     scripts = {name: script(lab, source, name) for name, (source, _) in PROGRAMS.items()}
     pids = {name: lab.spawn(*command, stdin=subprocess.PIPE).pid for name, (command, _) in scripts.items()}

@@ -1,5 +1,6 @@
 """What the view makes of shell scripts and pipelines."""
 
+import signal
 import subprocess
 
 import pytest
@@ -11,7 +12,13 @@ from tests.outside.watch import Watch
 
 def start(lab, name, source, shell="bash"):
     (lab.folder / f"{name}.sh").write_text(source)
-    return lab.spawn(shell, lab.folder / f"{name}.sh", stdin=subprocess.PIPE, stderr=subprocess.DEVNULL).pid
+    options = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL, "preexec_fn": hear_hangups}
+    return lab.spawn(shell, lab.folder / f"{name}.sh", **options).pid
+
+
+def hear_hangups():
+    """The tests themselves may run under `nohup`."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def test_a_filter_is_held_up_by_a_daemon_but_not_by_jobs_whose_output_it_merges(lab):
@@ -73,7 +80,7 @@ def test_a_script_that_is_cut_short_or_is_no_script_has_no_retries():
         assert not any(loop.retries for command in Script(text).commands for loop in command.loops)
 
 
-WARM = "for step in 1 2 3 4 5 6; do sleep 0.4; done\n"
+WARM = "for step in 1 2 3 4 5 6 7 8; do sleep 0.4; done\n"
 SCRIPTS = {
     "retries": "cd .\nuntil cat ready; do\n  sleep 0.3\ndone",
     "stdin": f"{WARM}grep pattern $EMPTY\necho after",
@@ -86,6 +93,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_seen_at_its_line(lab):
     stuck = {"retries": "retrying cat ready", "stdin": "from its standard input", "fifo": "input from reply"}
     stuck["log"] = "a line that does not come"

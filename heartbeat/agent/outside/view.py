@@ -37,7 +37,7 @@ from heartbeat.system.tasks import keep_thread
 _CALM_EVERY, _MOVING_EVERY, _CLOSE_EVERY, _SHORT_EVERY = 2.0, 5.0, 0.5, 0.25
 # The looks are spaced so that they take no more of a core than this.
 _CALM_SHARE, _CLOSE_SHARE = (
-    0.0025,
+    0.002,
     0.05,
 )
 _LONGEST_REST = 30.0
