@@ -19,7 +19,9 @@ class Standstill(StrEnum):
     LOOP = "loop"  # The program's own loop, or a job of ranks.
     BACKLOG = "backlog"  # A service at which work waits.
     TASK = "task"  # One task or request, which may only be slow.
-    LIMITED = "limited"  # A task that its framework will end, if it goes on for too long.
+    # Never confirmed: a task that its framework will end if it goes on for too long, or a wait for something
+    # elsewhere that may yet come.
+    LIMITED = "limited"
     DEADLOCK = "deadlock"  # Threads or processes that are proven to wait for each other.
 
 
