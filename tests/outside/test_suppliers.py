@@ -60,14 +60,13 @@ def seen(program, *others, well=False):
             tasks.append(Task(place, THEN))
         elif kind == "sleep":
             circling = place.loop and Circling(place.loop, place.location, THEN)
-            threads.append(awake(id, place, wait=sleep(1), ahead=place.ahead, circling=circling))
+            threads.append(awake(id, place, wait=sleep(1), last_place=place, circling=circling))
         else:
             place = replace(place, joined=2 * (kind == "join"))
-            threads.append(parked(id, LISTENS if kind == "accept" else FUTEX, place, ahead=place.ahead))
+            threads.append(parked(id, LISTENS if kind == "accept" else FUTEX, place, last_place=place))
     if tasks:
         threads.append(awake(1, at(1, Spot.LOOP), wait=Wait(Call.EVENTS, timeout=1.0), tasks=tuple(tasks)))
-    threads.sort(key=lambda thread: thread.id)
-    return see(process(*threads, *others, self_contained=True))
+    return see(process(*sorted([*threads, *others], key=lambda thread: thread.id), self_contained=True))
 
 
 def line(program, marker):
@@ -149,6 +148,29 @@ SUPPLIER_GONE = {
         while len(finished) < 3:
             print(len(finished))
             time.sleep(1)  # main: sleep
+    """,
+    "a consumer for a queue that is being filled": """
+        jobs = queue.Queue()
+        def consume():
+            while True:
+                jobs.get()  # well thread: get
+        while True:
+            jobs.put(1)
+            time.sleep(1)  # main: sleep
+    """,
+    "a count that a progress bar shows": """
+        class Download:
+            def __init__(self):
+                self.done = 0
+            def work(self):
+                time.sleep(1)  # well thread: sleep
+                self.done += 1
+            def follow(self):
+                threading.Thread(target=self.work).start()
+                while self.done < 9:
+                    bar.update(self.done - bar.n)
+                    time.sleep(1)  # main: sleep
+        Download().follow()
     """,
     "an order to stop that comes after the join": """
         stop = threading.Event()
@@ -332,6 +354,12 @@ def test_a_wait_that_may_end_or_is_meant_to_last_is_no_stall(program):
 
 def test_a_thread_whose_stack_has_not_been_read_may_end_any_wait():
     assert seen(EVENT, awake(7)).since is None
+
+
+def test_a_heartbeat_may_outlive_only_a_main_thread_that_did_nothing_but_start_it():
+    exits = parked(1, FUTEX, Place(spot=Spot.HELPERS, exiting=True, joins=True))
+    assert seen("", exits).since is None
+    assert seen("", replace(exits, active=True)).location == line("", "thread")
 
 
 def test_a_wait_counts_from_the_last_task_of_a_pool():

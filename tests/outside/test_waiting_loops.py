@@ -22,6 +22,7 @@ def loop_in(source):
     [
         "while not os.path.exists(path):\n  print('not yet')",
         "while os.path.exists(lock):",
+        "while subprocess.run(['pg_isready']).returncode != 0:",
         "while True:\n  answer = requests.get(url)\n  if answer.ok: return handle(answer)",
         "while job.state != 'done':\n  job.reload()",
         "while True:\n  try:\n    return connect()\n  except OSError as error:\n    tries += 1; log.warning(error)",
@@ -103,11 +104,10 @@ def test_a_poll_gets_nowhere_while_no_variable_changes():
     assert follow(POLLS, ["7"] * 5, caller=str) is None
 
 
-def test_a_job_that_is_said_to_be_under_way_has_ten_minutes():
+def test_a_job_that_is_said_to_be_under_way_may_take_any_time():
     asks = POLLS._replace(asks_for_status=True)
-    assert follow(asks, ['"RUNNING"'] * 5) is None
     assert follow(asks, ['{"state": "RUNNING", "error": None}'] * 5) is None
-    assert follow(asks, ['"RUNNING"'] * 50) == 600
+    assert follow(asks, ['"RUNNING"'] * 50) is None
     assert follow(asks, ['"FAILED"'] * 5) == 0
 
 

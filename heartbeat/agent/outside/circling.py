@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 
 from heartbeat.agent.outside.snapshot import Circling, Loop, Place
-from heartbeat.agent.outside.waits import NAP
 from heartbeat.agent.stacks.location import is_users
 from heartbeat.agent.stacks.py_spy import Variables
 
@@ -39,11 +38,10 @@ class _Run:
     since: float  # When its own variables last changed.
     shown_from: float
     seen_at: float = 0.0
-    grace: float = 0.0  # How much longer than usual it may go on.
+    is_told_to_wait: bool = False
     missed: bool = False  # The last stack did not find it in the loop's pause.
-    states: list[int] = field(
-        default_factory=list
-    )  # A hash of its own variables in each of the latest stacks.
+    # A hash of its own variables in each of the latest stacks.
+    states: list[int] = field(default_factory=list)
     cycles: bool = False
 
     def note(self, variables: Mapping[str, str], now: float) -> None:
@@ -59,7 +57,7 @@ class _Run:
             self.cycles |= self.loop.spins and not self.loop.in_a_loop and state in self.states
         self.states = [*self.states[-_MOST_STATES:], state]
         self.seen_at, self.missed = now, False
-        self.grace = NAP if _is_told_to_wait(self.loop, variables) else 0.0
+        self.is_told_to_wait = _is_told_to_wait(self.loop, variables)
 
 
 class Circlings:
@@ -82,14 +80,14 @@ class Circlings:
 
     def of(self, thread: int, now: float) -> Circling | None:
         run = self._runs.get(thread)
-        if run is None or now - run.seen_at > _VALID_FOR:
+        if run is None or run.is_told_to_wait or now - run.seen_at > _VALID_FOR:
             return None
         if run.cycles:
             return Circling(run.loop, run.location, run.began)
         # Any computation looks like a spin in a single stack.
-        if now < max(run.shown_from, run.since + run.grace) or (run.loop.spins and len(run.states) < 2):
+        if now < run.shown_from or (run.loop.spins and len(run.states) < 2):
             return None
-        return Circling(run.loop, run.location, run.since + run.grace)
+        return Circling(run.loop, run.location, run.since)
 
     def note(
         self, thread: int, place: Place | None, frames: Variables, bytes_read: float, now: float

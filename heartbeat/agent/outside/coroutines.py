@@ -32,12 +32,12 @@ _RESIDENT = re.compile(rb"[\x80-\xff]+")  # In the highest bytes of the entries 
 class _Layout(NamedTuple):
     """Offsets from CPython's headers, for a 64-bit build with the GIL."""
 
-    frame: int  # In a coroutine. Its state is five bytes before.
-    code: int  # In that frame.
-    first_line: int  # In a code object.
-    text: int  # In a string of ASCII.
-    wide_text: int  # In any other.
-    suspended: tuple[int, ...]
+    frame: int  # Of the frame in a coroutine. The coroutine's state is five bytes before it.
+    code: int  # Of the code object in that frame.
+    first_line: int  # Of the first line's number in a code object.
+    text: int  # Of the characters in a string of ASCII.
+    wide_text: int  # Of the characters in any other string.
+    suspended: tuple[int, ...]  # The states of a coroutine that is suspended.
 
 
 _LAYOUTS = {
@@ -96,7 +96,7 @@ def suspended_tasks(pid: int, stacks: Iterable[Thread]) -> list[Thread]:
 
 
 class Coroutines:
-    """Of one process, whose Python has that version."""
+    """Reads those of one process, whose Python has the given version."""
 
     def __init__(self, pid: int, version: str) -> None:
         self._pid, self._layout = pid, _LAYOUTS.get(version)
@@ -141,7 +141,7 @@ class Coroutines:
         return found
 
     def _find_type(self, start: int, end: int) -> int:
-        """Among the interpreter's own data. A type is an object whose type is `type`, which is its own type."""
+        """Finds the type `coroutine` in the interpreter's data, by way of `type`, which is its own type."""
         words = memoryview(self._bytes(start, min(end - start, 2**23))).cast("Q")
         selves = (word for n, word in enumerate(words) if word == start + 8 * n - _TYPE)
         meta = next((one for one in selves if self._is_named(one, b"type")), 0)

@@ -102,9 +102,8 @@ def _may_release(place: Place, awaited: Spot) -> bool:
     if place.has_lock:
         return True
     repeats = place.spot is Spot.TIMER and place.paces_loop and not place.can_end
-    if (
-        awaited is Spot.LOCK
-    ):  # It may have been handed a permit, but not if it only ticks or waits for other tasks.
+    if awaited is Spot.LOCK:
+        # It may have been handed a permit, but not if it only ticks or waits for other tasks.
         return place.spot in (Spot.TIMER, Spot.REPLY, Spot.HELPERS) and not (repeats or place.heads_loop)
     idle = place.spot is Spot.FOR_WORK or (place.spot is Spot.GET and place.heads_loop)
     return not (idle or (repeats and place.rounds is Rounds.CHECKS))  # Any other may be the queue's consumer.

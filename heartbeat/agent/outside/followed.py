@@ -57,6 +57,7 @@ class FollowedThread:
         self.counts: tuple[int, int, int] | None = None  # The scheduler's, as `procfs.schedule` gives them.
         self.ran_at = self.first_seen = now
         self.parked = self.seen_to_run = False
+        self.active = False  # It has run after its process was past its start.
         self.share = Usage()  # Its share of a core since the last look.
         self.totals = Usage()
         self.rates: Rates | None = None  # Kept only for the few threads whose counters are read.
@@ -257,6 +258,7 @@ class FollowedProcess:
         if thread.manner and (thread.manner in thread.habits or len(thread.habits) < _MOST_HABITS):
             thread.habits[thread.manner] += 1
         thread.ran_at, thread.seen_to_run = now, True
+        thread.active = thread.active or self._is_past_its_start(self.looked_at)
         thread.wait = thread.as_seen = None
         thread.call, thread.manner, thread.settled, thread.uninterruptible = None, None, False, ""
 
@@ -264,7 +266,8 @@ class FollowedProcess:
         """For a thread that was already parked at our first look, find out since when."""
         if (ran_at := clocks.last_ran(thread.folder)) is not None:
             thread.ran_at = min(max(ran_at, self.born_at), thread.ran_at - 1e-6)
-            self.active |= self._is_past_its_start(thread.ran_at)
+            thread.active = self._is_past_its_start(thread.ran_at)
+            self.active |= thread.active
 
     def _read_parked(self, thread: FollowedThread, now: float) -> None:
         stat = procfs.stat(thread.folder)

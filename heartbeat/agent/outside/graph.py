@@ -43,7 +43,7 @@ class Node(NamedTuple):
         """Whether it is the program's own thread. A library's threads wait in many ways that we do not know."""
         thread, place = self.thread, self.thread.place
         if self.process.stopped:
-            return False  # A shell's user may have meant that. It counts against whoever waits for it.
+            return False  # A user may have stopped it on purpose. That only counts if another waits for it.
         if thread.uninterruptible or (thread.wait and thread.wait.owner) or self.location:
             return True
         if not self.process.python and (self.reading.reply or (self.reading.hard and self.process.insight)):
@@ -54,16 +54,19 @@ class Node(NamedTuple):
 class Reach(NamedTuple):
     """All that a held thread waits for, directly or not."""
 
-    held: dict[int, Node]  # By thread: those that are held in turn.
-    ends: list[Node]  # Those at which the way ends.
-    modes: frozenset[Mode]  # Of the ends, and of the ways that lead out of view.
-    since: float  # When the last of those that stand still came to a stand.
+    held: dict[int, Node]  # The threads that are themselves held, by their ids.
+    ends: list[Node]  # The threads at which the chain of waits ends.
+    modes: frozenset[Mode]  # The modes of those, and of any chains that lead out of view.
+    since: float  # When the last of all these threads came to a stand.
     locks: int  # How many different locks the held threads wait for.
     sealed: bool  # Nothing outside these threads can release any of them.
 
 
 class ThreadGraph:
-    """Threads that wait for the same processes share one walk, so the cost grows with the threads and no faster."""
+    """All the threads of a snapshot, each with whom it waits for.
+
+    Threads that wait for the same processes share one walk, so the cost grows with the threads and no faster.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -102,7 +105,7 @@ class ThreadGraph:
         """A consumer rests only while something could feed it. Where nothing can wake any thread, it is stuck."""
         nodes = [node for pid in family for node in self.nodes.get(pid, {}).values()]
         idle = list(filter(_is_idle, nodes))
-        # Consumers that wake to look for a reason to stop are fine by themselves, but not if a result is due.
+        # Consumers that wake now and then to check a stop flag are well, unless a thread waits for their result.
         due = any(node.spot is Spot.RESULT for node in nodes)
         begun = due or any(node.process.active for node in nodes)
         endless = all(_waits_for_ever(node.thread) for node in nodes if node.reading.mode is not Mode.ASIDE)
@@ -162,7 +165,7 @@ class ThreadGraph:
 
 
 def _dates_a_standstill(node: Node) -> bool:
-    """A library's chores wake for nothing, but a pool's thread only for a task."""
+    """Whether this thread's last run shows progress. A library's chores wake anyway, but a pool only for a task."""
     place = node.thread.place
     if place and place.chore:
         return place.pooled
@@ -193,7 +196,7 @@ def _is_shut_in(node: Node) -> bool:
     if node.thread.id == process.pid and wait.call is Call.FUTEX and place:
         stays_alive = place.spot is Spot.EVENT and reading.mode is Mode.HELD
         serves = reading.mode is Mode.IDLE and not (place.can_end or wait.shared)
-        # What a worker's first process shares, it may share with a parent that is out of view.
+        # A worker's first process may share a queue with its parent, which is out of view.
         if (
             stays_alive
             or serves
@@ -205,7 +208,7 @@ def _is_shut_in(node: Node) -> bool:
 
 
 def _is_sealed(node: Node) -> bool:
-    """An event, or a sleep for ever, may be waiting for a signal. A wait with a timeout ends by itself."""
+    """Whether only the threads that it waits for can release it. A signal may set an event, and a timeout expires."""
     thread, place = node.thread, node.thread.place
     if not _waits_for_ever(thread) or (thread.wait and thread.wait.vague):
         return False

@@ -3,7 +3,6 @@
 `suppliers.py` then works out which of those waits can end.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,7 +29,7 @@ _WAITS = {
     Spot.EVENT: "waiting for a signal that no thread or task is left to give",
     Spot.GET: "waiting on an empty queue that nothing is left to fill",
     Spot.PUT: "waiting for room in a queue that nothing is left to empty",
-    Spot.RESULT: "waiting for the end of a queue that nothing is left to finish",
+    Spot.RESULT: "waiting for work that nothing is left to finish",
     Spot.OTHER: "waiting for a future that nothing is left to resolve",
 }
 
@@ -56,7 +55,9 @@ class Party:
 
     @property
     def location(self) -> str:
-        return self.circling.location if self.circling else self.place.location
+        if self.circling:
+            return self.circling.location
+        return self.place.location or (self.node.thread.last_place.location if self.only_ticks else "")
 
     @property
     def only_ticks(self) -> bool:
@@ -88,24 +89,22 @@ def parties_of(worker: Worker) -> list[Party]:
 def _parties(node: Node, worker: Worker) -> Iterator[Party]:
     thread, mode = node.thread, node.reading.mode
     place, wait = thread.place or Place(), thread.wait
+    ahead = thread.last_place.ahead  # It holds however old it is, since a thread can only ever do less.
     if thread.tasks:
         yield _event_loop(node, place)
         limited = any(may_time_out(task.place) for task in thread.tasks)
         yield from (_task(node, task, limited) for task in thread.tasks)
     elif _is_blocked_by_its_own(node, worker):
-        yield Party(node, place, thread.ahead, False, node.since, need=_A_READER, what=node.reading.what)
+        yield Party(node, place, ahead, False, node.since, need=_A_READER, what=node.reading.what)
     elif mode is Mode.WORKS or not (mode is Mode.ASIDE or place.chore):
         timeout = wait.timeout if wait else 0.0
         moves = mode in ON_THE_MOVE or bool(wait and wait.call is Call.EVENTS and timeout is not None)
-        party = Party(
-            node, place, thread.ahead, moves, node.since if timeout is None else None, what=node.reading.what
-        )
-        if (
-            thread.circling
-            and (math.inf if timeout is None and thread.parked else timeout or 0.0) <= LONGEST_PAUSE
-        ):
+        party = Party(node, place, ahead, moves, what=node.reading.what)
+        party.since = node.since if timeout is None else None
+        pauses = not thread.parked if timeout is None else timeout <= LONGEST_PAUSE
+        if thread.circling and pauses and not (thread.circling.loop.fills and place.need):
             _note_loop(party, thread.circling)
-        elif (since := node.stands_since) is not None and _waits_among_its_own(node, worker):
+        elif (since := node.stands_since) is not None and _waits_among_its_own(node):
             _note_wait(party, since, is_timed=timeout is not None)
         yield party
 
@@ -139,7 +138,7 @@ def _note_wait(party: Party, since: float, *, is_timed: bool) -> None:
     place, wait = party.place, party.node.thread.wait
     if place.need:
         # A wait with a timeout ends by itself, unless it is a `get` that is only tried again.
-        if _is_certain(place.need, party.node) and (place.spot is Spot.GET or not is_timed):
+        if is_certain(place.need, party.node) and (place.spot is Spot.GET or not is_timed):
             party.need, party.since, party.moves, party.what = place.need, since, False, _WAITS[place.spot]
         return
     for_a_child = bool(wait and wait.call is Call.CHILD)
@@ -153,30 +152,37 @@ def _note_loop(party: Party, circling: Circling) -> None:
     loop = circling.loop
     party.circling, party.since = circling, circling.since
     which = f"(from {circling.location.partition(':')[0]}:{loop.line})"
-    if not loop.only_waits:
+    if loop.fills:
+        party.what = f"filling a queue {which} that nothing is left to empty"
+    elif not loop.only_waits:
         party.what = f"still going round its loop {which}"
     elif not loop.need:
         verb = "spinning" if loop.spins else "retrying" if loop.retries else "polling"
-        party.what = f"{verb} in a loop {which} that gets nowhere,"
-    elif _is_certain(loop.need, party.node):
+        party.what = f"{verb} in vain in a loop {which}"
+    elif is_certain(loop.need, party.node):
         party.need, party.moves = loop.need, False
-        party.what = f"polling in a loop {which} for what nothing is left to do,"
+        party.what = f"polling for what nothing is left to do, in a loop {which}"
 
 
-def _is_certain(need: Need, node: Node) -> bool:
+def is_certain(need: Need, node: Node) -> bool:
     """Whether only a thread or task that we see can meet it. A library's native thread may run a callback."""
-    has_hidden_callers = node.process.serves_natively or not node.process.self_contained
-    return not (need.unprompted or (need.by_callback and has_hidden_callers))
+    process = node.process
+    has_hidden_callers = process.serves_natively or not process.self_contained
+    return not (need.unprompted or (need.by_callback and has_hidden_callers)) and _is_all_in_view(node)
 
 
-def _waits_among_its_own(node: Node, worker: Worker) -> bool:
-    """Whether it waits at its place, and no process outside the worker has a part in that."""
-    reading, wait, place = node.reading, node.thread.wait, node.thread.place
-    if not (wait and place) or reading.reply or reading.mode not in (Mode.HELD, Mode.IDLE, Mode.RUNS):
-        return False
-    others = {*node.process.children, *(pid for end in wait.ends for pid in end.holders)}
-    shares_with_its_parent = place.forked and node.process is worker.family[0]
-    return others <= set(node.process.family) and not shares_with_its_parent
+def _is_all_in_view(node: Node) -> bool:
+    """Whether every process that may share its queues, pipes and variables is a part of its worker."""
+    process, wait, place = node.process, node.thread.wait, node.thread.place
+    holders = (pid for end in (wait.ends if wait and not node.thread.tasks else ()) for pid in end.holders)
+    has_unseen_parent = bool(place and place.forked) and process.pid == process.family[0]
+    return {*process.children, *holders} <= set(process.family) and not has_unseen_parent
+
+
+def _waits_among_its_own(node: Node) -> bool:
+    reading = node.reading
+    waits = reading.mode in (Mode.HELD, Mode.IDLE, Mode.RUNS) and not reading.reply
+    return waits and bool(node.thread.wait) and _is_all_in_view(node)
 
 
 def _is_blocked_by_its_own(node: Node, worker: Worker) -> bool:

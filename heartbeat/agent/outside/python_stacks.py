@@ -15,7 +15,7 @@ from heartbeat.agent.outside import places, procfs
 from heartbeat.agent.outside.circling import Circlings
 from heartbeat.agent.outside.event_loops import AMONG_TASKS
 from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread, runs_python
-from heartbeat.agent.outside.snapshot import DELEGATING, Call, Place, Spot
+from heartbeat.agent.outside.snapshot import DELEGATING, Call, Loop, Place, Spot
 from heartbeat.agent.outside.source_lines import Line, SourceLines
 from heartbeat.agent.outside.tasks import FollowedTasks
 from heartbeat.agent.outside.waits import LONGEST_PAUSE, NAP
@@ -39,11 +39,11 @@ _MOST_PLACES = 256
 _STRAY_FAULTS = 64
 _CHATTER = 500  # Bytes a second over sockets. A job that stands still may still send keep-alives.
 _POLLING = (*DELEGATING, Spot.FILE_LOCK, Spot.PEERS, Spot.PATTERN, Spot.SUBTASKS, Spot.REPLY, Spot.GET)
-_VALID_FOR = 45.0  # The place of a thread that has run since, if it polls there.
+_VALID_FOR = 45.0  # How long the place of a polling thread holds after its stack was read.
 
 
 class PythonStacks:
-    """Of one process."""
+    """What has been read of the stacks of one process."""
 
     def __init__(self, process: FollowedProcess, lines: SourceLines) -> None:
         self.process, self._lines = process, lines
@@ -51,7 +51,7 @@ class PythonStacks:
         self.agreeing = 0  # How many readings in a row have found every thread where it was.
         self.owed = 0  # How many more readings are asked for.
         self.problem = ""  # Why its stacks cannot be read.
-        self.threads: list[Thread] = []  # As last read.
+        self.threads: list[Thread] = []  # The stacks as they were last read.
         self.tasks = FollowedTasks(process)
         self.circlings = Circlings()
         self._wants_variables = False
@@ -107,7 +107,7 @@ class PythonStacks:
         return (
             any(map(_may_be_forsaken, tasks))
             or any(place.spot in _POLLING for place in found)
-            or any(one and (is_joined or one.only_waits) for one in loops)
+            or any(one and (is_joined or _may_be_in_vain(one)) for one in loops)
         )
 
     def read(self, worker: str, focus: Collection[int], now: float) -> None:
@@ -191,7 +191,7 @@ class PythonStacks:
         return self._came_back.get((place.location, place.spot), 0.0) if place else 0.0
 
     def place(self, thread: FollowedThread, fresh_for: float, now: float) -> Place | None:
-        """As far as it still holds."""
+        """Where the thread was last found, if it is still likely to be there."""
         place = thread.place
         if place is None or thread.place_at >= thread.ran_at or _is_chore(thread):
             return place
@@ -240,8 +240,8 @@ class PythonStacks:
         """Whether the thread is where the last reading found it."""
         thread.traces.append(places.trace_of(stack.frames))
         usage = self.process.rates.usage
-        # One that waits for its helpers may log that it still does. Whether those get anywhere is seen from them.
-        activity = thread.totals.faults, place.spot in DELEGATING or thread.totals.writes
+        # A thread that waits for others may log that it still does. Whether those get anywhere is seen from them.
+        activity = thread.totals.faults, place.spot in DELEGATING or bool(place.need) or thread.totals.writes
         spins = thread.usage.busy and place.holds_gil and not places.roams(thread.traces) and thread.stack
         # A library that polls is caught now in its sleep and now in its request.
         asks = (
@@ -262,7 +262,9 @@ class PythonStacks:
             )
         thread.without_gil = 0 if place.holds_gil else thread.without_gil * (thread.stack == stack.frames) + 1
         thread.stack, thread.stack_at, thread.activity = stack.frames, now, activity
-        if thread.settled and place.location:
+        # A turn of a wait for helpers ends by its timeout, which shows nothing about how long they take.
+        is_a_turn = place.spot in DELEGATING and thread.call is not None and thread.call.timeout is not None
+        if thread.settled and place.location and not is_a_turn:
             self._parkings[thread.id] = place, thread.ran_at
         return same
 
@@ -288,11 +290,15 @@ def _joined(joiner: int, variables: Mapping[int, Variables]) -> int:
     )
 
 
+def _may_be_in_vain(loop: Loop) -> bool:
+    return (loop.only_waits or loop.fills) and not (loop.need and loop.need.unprompted)
+
+
 def _may_be_forsaken(task: Place) -> bool:
     """Whether a task's wait is of a kind that can become a stall while its event loop keeps running."""
     need = task.need or (task.loop and task.loop.need)
     depends = need and not (need.unprompted or need.by_callback)
-    polls = task.loop and task.loop.only_waits
+    polls = task.loop and _may_be_in_vain(task.loop)
     return bool(
         task.spot in AMONG_TASKS
         or depends
@@ -315,7 +321,7 @@ def _spins_or_naps(thread: FollowedThread) -> bool:
 
 
 def _is_chore(thread: FollowedThread) -> bool:
-    """Whether it still is. A loader's process, or a program that was importing, goes on to the user's own code."""
+    """Whether it is still in a library's chore. A loader's process, or an import, goes on to the user's own code."""
     if not (thread.place and thread.place.chore) or thread.place.pooled or thread.may_be_misread:
         return False
     between_waits = (

@@ -12,7 +12,7 @@ from heartbeat.agent.outside.holders import Holders
 from heartbeat.agent.outside.languages.insights import Insights
 from heartbeat.agent.outside.places import roams
 from heartbeat.agent.outside.python_stacks import PythonStacks
-from heartbeat.agent.outside.snapshot import Backlog, Call, Process, Snapshot, Spot, Thread, Usage
+from heartbeat.agent.outside.snapshot import Backlog, Call, Place, Process, Snapshot, Spot, Thread, Usage
 from heartbeat.agent.outside.source_lines import SourceLines
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.outside.system_calls import registered
@@ -24,6 +24,7 @@ _MOST_STRANGERS = 64
 _MOST_SEARCHED = 8192
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/neuron")
 # While a worker's stacks are read often, a thread's last place holds for this long even if it has run since.
+_NOWHERE = Place()
 _FRESH_FOR = 12.0
 # These programs answer with write(2), so the kernel counts their answers. It does not count those of send(2).
 _ANSWER_BY_WRITE = ("node", "nodejs")
@@ -287,7 +288,8 @@ class Reader:
             roams=len(thread.traces) > 1 and not thread.parked and roams(thread.traces),
             in_native_code=thread.without_gil >= len(thread.traces) or thread.without_gil >= 3,
             came_back_after=stacks.came_back_after(place) if stacks else 0.0,
-            ahead=thread.place.ahead if thread.place else None,
+            active=thread.active,
+            last_place=thread.place or _NOWHERE,
             circling=stacks.circlings.of(thread.id, now) if stacks else None,
         )
         thread.as_seen = seen if thread.settled and not thread.rates and thread.place else None

@@ -5,11 +5,12 @@ The first of these that fits decides:
 1. Some of its threads are in a proven deadlock.
 2. It is a rank that waits for its peers, or it waits for something that another worker holds.
 3. It leaves work waiting, and shows no sign of work.
-4. One of its threads is parked at no resting place, and nobody that it waits for is at work.
+4. One of its threads is parked at no resting place, and nobody that it waits for is at work. Or its source shows
+   that nobody is left to end a wait, or that a loop gets nowhere.
 5. It works, or it rests.
 
-`standstills.py` and `ranks.py` have the first four. A sighting that stands still comes with its start and with
-deadlines. The core holds it against those.
+`standstills.py`, `suppliers.py` and `ranks.py` have the first four. A sighting of a standstill says when that began
+and how long it may last. The core then decides whether it is overdue.
 """
 
 from collections.abc import Iterable
@@ -135,7 +136,7 @@ def _doubt(node: Node) -> str:
 
 
 def _blocked(worker: Worker) -> str:
-    """What the kernel says of it, the most telling first. Idle threads wait all the time, and for no fault."""
+    """What the kernel says that the worker is blocked on. Its idle threads are left out, since they always wait."""
     lead, root = worker.lead, worker.family[0]
     told = [node for node in worker.nodes if node.thread.uninterruptible]
     if (

@@ -11,12 +11,13 @@ from msgspec import Struct, field
 
 from heartbeat.core.text import private
 
-_BYTES, _CACHED_BYTES = 64e3, 4e6  # A second. Reading what is in memory already is cheap, so it takes more.
-_PIECE = 2048
-_BUSY = 0.3  # Of the time, running or waiting for a core.
+# Bytes a second that count as traffic. Reading what is already in memory is cheap, so that takes more.
+_BYTES, _CACHED_BYTES = 64e3, 4e6
+_PIECE = 2048  # Smaller reads and writes are taken for polling or logging.
+_BUSY = 0.3  # The share of time for which a busy thread runs or waits for a core.
 _LEAST_RUN = 0.02  # On a crowded host, even a thread that only checks a flag waits long for a core.
-_IN_KERNEL = 0.25  # Of its CPU time, unless page faults explain it.
-_FAULTS = 1000  # A second.
+_IN_KERNEL = 0.25  # The most of its CPU time that a computing thread spends in system calls.
+_FAULTS = 1000  # So many page faults a second show that a thread is filling new memory.
 
 
 class Usage(NamedTuple):
@@ -100,10 +101,10 @@ class End(Struct, frozen=True):
     writing: bool = False
     holders: tuple[int, ...] = ()  # The processes that have its other end, as far as they were found.
     accepted: bool = False  # A connection that came in through the process's own listener.
-    asked: bool = False  # On a connection, this side was the last to speak.
+    asked: bool = False  # This side of the connection was the last to speak.
     answered: bool = False  # The other side has sent something, at any time.
-    silent_for: float = 0.0  # On a connection, since a byte last went either way.
-    untaken_for: float = 0.0  # For a writer whose peer is on this host, since that was last seen to read.
+    silent_for: float = 0.0  # Seconds since a byte last went either way over the connection.
+    untaken_for: float = 0.0  # Seconds since the peer, if it is on this host, was last seen to read.
     # On a pipe, the only writers are daemons that the reader's own job has started.
     left_behind: bool = False
     # This side has spoken, and the other is not known to have spoken since. The kernel's times are coarse.
@@ -122,7 +123,7 @@ class Wait(Struct, frozen=True):
     timeout: float | None = None  # About how long it may last in all. None if there is no limit.
     holders: tuple[int, ...] = ()  # The children that it waits for, or the processes that hold the file lock.
     inherited: bool = False  # They only inherited that lock, from an earlier step of the waiter's own job.
-    address: int = 0  # Of a futex.
+    address: int = 0  # The address of the futex.
     shared: bool = False  # That futex is in memory that other processes have too.
     owner: int = 0  # The thread that holds that futex, if it is a mutex of the C library.
     vague: bool = False  # We may not trace it, so the kind of call is all that is known.
@@ -146,7 +147,8 @@ class Spot(Enum):
     EVENT = auto()  # An event, a condition or a semaphore.
     LOOP = auto()  # An event loop with nothing to run.
     TIMER = auto()  # A coroutine's sleep.
-    PATTERN = auto()  # No wait, but a match that takes seconds is backtracking, and may take years.
+    # A regular expression. One match that takes seconds is backtracking, and may take years.
+    PATTERN = auto()
 
 
 DELEGATING = (Spot.HELPERS, Spot.RESULT, Spot.LOADER)
@@ -190,9 +192,8 @@ class Need(NamedTuple):
     file: str
     by_callback: bool = False  # A library or another file may call the code that does it.
     by_signal: bool = False  # The handler of a signal does it.
-    unprompted: bool = (
-        False  # It takes no other thread: a signal or a timer may end the wait, or nothing is meant to.
-    )
+    # It takes no other thread: a signal or a timer may end the wait, or nothing is meant to.
+    unprompted: bool = False
 
     def is_met_by(self, acts: Iterable[Act], *, same_file: bool = True) -> bool:
         """In another file the same object may have any name. Only a variable that is assigned keeps its own."""
@@ -225,19 +226,18 @@ class Loop(NamedTuple):
     """A loop that goes round until something happens which it cannot bring about by itself."""
 
     line: int
-    need: Need | None = (
-        None  # If it tests only variables of its own program. Otherwise it asks the world outside.
-    )
+    # If it tests only variables of its own program. Otherwise it asks the world outside.
+    need: Need | None = None
     only_waits: bool = True  # It does no work on the way.
     stays_alive: bool = False  # What it waits for is the order to stop.
+    fills: bool = False  # It does not wait. It keeps filling a queue, which another has to empty.
     spins: bool = False  # It has no pause.
     in_pause: bool = False  # The thread was found in its pause.
     retries: bool = False  # It goes round because an attempt has failed.
     gathers: bool = False  # It reads piece after piece, so it gets on for as long as bytes come.
     asks_for_status: bool = False  # It compares an answer with words, such as "done".
-    carried: frozenset[str] = (
-        frozenset()
-    )  # Variables that it tests, and computes from their own earlier values.
+    # Variables that it tests, and computes from their own earlier values.
+    carried: frozenset[str] = frozenset()
     counters: frozenset[str] = frozenset()  # Variables that change in every round and have no say in its end.
     in_a_loop: bool = False  # An outer loop may begin it again with the same values.
 
@@ -254,16 +254,16 @@ class Place(Struct, frozen=True, kw_only=True):
     """Where a Python thread or coroutine is."""
 
     spot: Spot = Spot.OTHER
-    call: str = ""  # With PEERS, its name.
+    call: str = ""  # If the spot is PEERS, the name of the call.
     location: str = ""  # The user's own innermost line. Empty in a thread that runs only a library's code.
     chore: bool = False  # The thread only serves the rest of the program: a progress bar, an idle pool.
-    pooled: bool = False  # It is a pool's, so it may be running a task by now if it has been scheduled since.
+    pooled: bool = False  # It belongs to a pool, so it may have taken a task whenever it has run.
     in_task: bool = False  # A scheduler, pool or server has called the user's code, which has not returned.
     heads_loop: bool = False  # Waiting here is the first thing that a loop does, as in a consumer.
     paces_loop: bool = False  # Each round of a loop comes through this line.
     can_end: bool = False  # That loop has a way out, so it expects to be told when the work is over.
     rounds: Rounds = Rounds.UNKNOWN
-    in_round: bool = False  # It was called from a loop that has another line at which it sleeps.
+    in_round: bool = False  # It is in the middle of a loop's round, and that loop sleeps at another line.
     exiting: bool = False  # The main thread has ended, and Python waits for the others.
     has_lock: bool = False  # It is inside a `with` block of a lock, or has called `acquire`.
     holds_gil: bool = False
@@ -282,7 +282,7 @@ class Task(NamedTuple):
     """The suspended coroutines of an event loop that are at one place."""
 
     place: Place
-    since: float  # None of those that were seen there has left since.
+    since: float  # Since then, none of the tasks that were seen there has left.
 
 
 class Thread(Struct, frozen=True, kw_only=True):
@@ -294,16 +294,17 @@ class Thread(Struct, frozen=True, kw_only=True):
     wait: Wait | None = None  # None if it runs, or if that was not read.
     habitual: bool = False  # Most looks have found it in a wait like this one, and it came back.
     place: Place | None = None  # None if it runs no Python, or if that was not read.
-    tasks: tuple[Task, ...] = ()  # Of its event loop, if they were read.
+    tasks: tuple[Task, ...] = ()  # The suspended tasks of its event loop, if they were read.
     foreign: bool = False  # It is known to run no Python, in a process that does.
-    there_since: float | None = None  # If several stacks in a row agree and nothing else moved, the first.
+    there_since: float | None = None  # Since when its stacks have agreed, and nothing else has moved.
     flits: bool = False  # Between its last two stacks it went into or out of a call that waits for peers.
-    stacks_read: int = 0  # Since its worker last moved.
+    stacks_read: int = 0  # How many of its stacks have been read since its worker last moved.
     roams: bool = False  # Its recent stacks differ by more than the few lines of a polling loop.
     in_native_code: bool = False  # Its last few stacks found it at one line, and without the GIL.
     came_back_after: float = 0.0  # The longest wait at this place that was seen to end.
-    ahead: Ahead | None = None  # As of its last stack. It holds on, since a thread can only ever do less.
+    last_place: Place = Place()  # Where its last stack found it, however long ago.
     circling: Circling | None = None
+    active: bool = False  # It has run after its process was past its start.
 
 
 class Backlog(Struct, frozen=True):
@@ -335,7 +336,7 @@ class Process(Struct, frozen=True, kw_only=True):
     children: tuple[int, ...] = ()
     family: tuple[int, ...] = ()  # All processes of its worker.
     threads: tuple[Thread, ...] = ()
-    usage: Usage = Usage()  # With that of the children that have ended.
+    usage: Usage = Usage()  # This includes the children that have ended.
     python: bool = False  # It runs Python, and its stacks can be read.
     stopped: bool = False
     has_gpu: bool = False
@@ -351,7 +352,7 @@ class Process(Struct, frozen=True, kw_only=True):
     insight: Insight | None = None
     unanswered: tuple[float, ...] = ()  # When each request came that may be slow or stuck, the oldest first.
     lock_holders: tuple[int, ...] = ()  # The threads whose stacks showed them inside a lock.
-    file_locks: tuple[str, ...] = ()  # The paths of those that it holds.
+    file_locks: tuple[str, ...] = ()  # The paths of the file locks that it holds.
 
 
 class Snapshot(Struct, frozen=True):

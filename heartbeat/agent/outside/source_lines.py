@@ -23,10 +23,10 @@ from heartbeat.agent.outside.source_objects import INTERRUPTS, SourceObjects
 from heartbeat.agent.outside.syntax import (
     LOOPS,
     STOP_WORDS,
-    TRIVIAL,
     WRAPPERS,
     calls,
     header,
+    is_trivial,
     name,
     names,
     walk,
@@ -57,9 +57,8 @@ _TIME_LIMITS = re.compile(r"timeout(?:_at)?|fail_after|move_on_after")
 class Line(NamedTuple):
     text: str = ""
     heads_loop: bool = False  # A loop waits here before it does anything else.
-    heads_function: bool = (
-        False  # Its function begins here, so a loop that calls the function may wait here first.
-    )
+    # Its function begins here, so a loop that calls the function may wait here first.
+    heads_function: bool = False
     paces_loop: bool = False  # Every round of a `while` loop comes through it.
     in_loop: bool = False
     loop_pauses_elsewhere: bool = False
@@ -76,9 +75,8 @@ class Line(NamedTuple):
     ahead: Ahead | None = None  # What the rest of its function can do. None if the file could not be parsed.
     awaits_tasks: bool = False
     follows_stop: bool = False  # The lines just before it have told another thread, task or child to stop.
-    timed: bool = (
-        False  # It has a time limit, or is in a block with one, such as `async with asyncio.timeout(5)`.
-    )
+    # It has a time limit, or is in a block with one, such as `async with asyncio.timeout(5)`.
+    timed: bool = False
     starts_event_loop: bool = False  # Its function is a coroutine that no other awaits or starts.
 
 
@@ -140,7 +138,7 @@ def _line(
         heads_function=not isinstance(path[0], ast.Module) and _comes_first(path),
         reads_on=_reads_on(path[-2], path[-1]),
         has_lock=_has_lock(path, number),
-        needs=dict(_needs(path, objects)),
+        needs=dict(_needs(path, number, objects)),
         ahead=_ahead(path, objects, file, callee),
         awaits_tasks=_awaits_tasks(path[-1], objects),
         follows_stop=_follows_stop(path),
@@ -165,7 +163,7 @@ def _line(
         gathers=source_loops.gathers(loop),
         whiles=whiles,
         fors=len(loops) - whiles,
-        loop=source_loops.awaiting(loop, number, objects),
+        loop=source_loops.awaiting(loop, number, objects) or source_loops.filling(loop, objects),
     )
 
 
@@ -174,7 +172,7 @@ def _comes_first(path: Sequence[ast.AST]) -> bool:
     for outer, inner in pairwise(path):
         if inner not in getattr(outer, "body", []) or not (outer is path[0] or isinstance(outer, WRAPPERS)):
             return False
-        if not all(TRIVIAL.fullmatch(name(call)) for call in calls(*syntax.neighbours(outer, inner)[0])):
+        if not all(is_trivial(call) for call in calls(*syntax.neighbours(outer, inner)[0])):
             return False
     return True
 
@@ -199,10 +197,15 @@ def _has_lock(path: Sequence[ast.AST], number: int) -> bool:
     return earlier.count("acquire") > earlier.count("release")
 
 
-def _needs(path: Sequence[ast.AST], objects: SourceObjects) -> Iterator[tuple[str, Need]]:
-    goes_on = any(not TRIVIAL.fullmatch(name(call)) for call in calls(*syntax.neighbours(*path[-2:])[1]))
-    for node in walk(*header(path[-1])):
+def _needs(path: Sequence[ast.AST], number: int, objects: SourceObjects) -> Iterator[tuple[str, Need]]:
+    goes_on = any(not is_trivial(call) for call in calls(*syntax.neighbours(*path[-2:])[1]))
+    on_the_line = (node for node in path if node is path[-1] or getattr(node, "lineno", 0) == number)
+    for node in walk(*(part for statement in on_the_line for part in header(statement))):
         match node:
+            case ast.Attribute(ast.Name() | ast.Attribute() as future, "result") if objects.is_future(
+                name(future)
+            ):
+                yield "result", objects.need([Deed.RESOLVES], [name(future)])
             case ast.Attribute(ast.Name() | ast.Attribute() as owner, method) if method in _ENDED_BY:
                 # Programs wait on an event that nobody sets in order to stay alive, but then no work follows.
                 surely = method in ("join", "put") or (method == "wait" and goes_on)
@@ -222,7 +225,7 @@ def _does_more_than_wait(path: Sequence[ast.AST], objects: SourceObjects) -> boo
     handlers = [one for node in path if isinstance(node, ast.Try) for one in node.handlers[:1]][-1:]
     if not (isinstance(loop, ast.While) and handlers) or syntax.has(handlers[0], syntax.EXITS):
         return True
-    if not all(TRIVIAL.fullmatch(name(call)) for call in calls(*handlers)):
+    if not all(is_trivial(call) for call in calls(*handlers)):
         return True
     # The loop's own test may count what it has got. If that tests a flag or a clock, the loop means to idle.
     return any(name(call) != "len" for call in calls(loop.test)) or bool(source_loops.until(loop, objects))
@@ -270,7 +273,7 @@ def _follows_stop(path: Sequence[ast.AST]) -> bool:
                 _stops(one, statement, joined) for one in walk(statement)
             ):
                 return True
-            if not all(TRIVIAL.fullmatch(name(c)) or _JOINS.fullmatch(name(c)) for c in calls(statement)):
+            if not all(is_trivial(c) or _JOINS.fullmatch(name(c)) for c in calls(statement)):
                 return False
     return False
 

@@ -16,9 +16,9 @@ from heartbeat.agent.outside.syntax import (
     EXITS,
     LOOPS,
     STOP_WORDS,
-    TRIVIAL,
     calls,
     has,
+    is_trivial,
     name,
     names,
     walk,
@@ -104,7 +104,8 @@ def only_ticks(loop: ast.AST, objects: SourceObjects) -> bool:
     if not (_is_endless(loop) or _stays_alive(loop, _decision(loop))):
         return False
     effects = objects.effects([loop])
-    return not effects.calls_out and all(act.deed in (Deed.ASSIGNS, Deed.TAKES) for act in effects.acts)
+    pauses = any(PAUSES.fullmatch(name(call)) and (call.args or call.keywords) for call in calls(loop))
+    return pauses and not effects.calls_out and all(act.deed is Deed.ASSIGNS for act in effects.acts)
 
 
 def awaiting(loop: ast.AST, number: int, objects: SourceObjects) -> Loop | None:
@@ -141,6 +142,18 @@ def awaiting(loop: ast.AST, number: int, objects: SourceObjects) -> Loop | None:
         carried=frozenset(carried & tested),
         counters=frozenset((carried | _timings(loop)) - tested),
     )
+
+
+def filling(loop: ast.AST, objects: SourceObjects) -> Loop | None:
+    """For a loop that puts into a queue of its program, and so needs another thread to take from that."""
+    puts = (call for call in calls(loop) if name(call) in ("put", "put_nowait"))
+    for put in puts:
+        queue = name(getattr(put.func, "value", put))
+        if objects.object_of(queue) in objects.queues:
+            return Loop(
+                put.lineno, objects.need([Deed.TAKES], [queue]), only_waits=False, fills=True, in_pause=True
+            )
+    return None
 
 
 def until(loop: ast.AST, objects: SourceObjects) -> Need | None:
@@ -182,7 +195,9 @@ def _asks_in_vain(loop: ast.AST, decision: _Decision, pauses: bool, objects: Sou
         return pauses and not any(_NOTHING_YET.fullmatch(name(kind)) for kind in caught)
     made = calls(*decision.parts)
     effects = objects.effects(made)
-    called = {one for one in effects.calls if not (TRIVIAL.fullmatch(one) or PAUSES.fullmatch(one))}
+    called = {one for one in effects.calls if not PAUSES.fullmatch(one)}
+    if not names(*decision.tests).isdisjoint(_ZERO_IS_SUCCESS):
+        called -= {"run", *_ZERO_IS_SUCCESS}  # It runs a command until that succeeds.
     takes_work = any(act.deed is Deed.TAKES and act.target in objects.queues for act in effects.acts)
     if effects.stores or takes_work or any(map(_CLOCKS.search, effects.calls)):
         return False
@@ -286,7 +301,9 @@ def _has_a_deadline(loop: ast.AST) -> bool:
 
 def _asks_for_status(decision: _Decision) -> bool:
     """As `job.state == "done"` and `is_finished(job)` do."""
-    compared = (one.value for one in walk(*_compares(decision)) if isinstance(one, ast.Constant))
+    sides = [side for one in _compares(decision) for side in (one.left, *one.comparators)]
+    literals = walk(*(side for side in sides if not calls(side)))
+    compared = (one.value for one in literals if isinstance(one, ast.Constant))
     asked = (one for one in walk(*decision.tests) if not isinstance(one, ast.Name))
     words = (str(one.value) if isinstance(one, ast.Constant) else name(one) for one in asked)
     return any(isinstance(word, str) for word in compared) or any(map(_FINISHED.fullmatch, words))
@@ -308,7 +325,7 @@ def _stays_alive(loop: ast.AST, decision: _Decision) -> bool:
     ) or any(map(ALIVE_WORDS.search, going_on))
 
 
-def _compares(decision: _Decision) -> list[ast.AST]:
+def _compares(decision: _Decision) -> list[ast.Compare]:
     return [node for node in walk(*decision.tests) if isinstance(node, ast.Compare)]
 
 
@@ -360,9 +377,7 @@ def _goals(node: ast.AST, nested: bool = False) -> Iterator[ast.AST]:
 
 def _only_reports(call: ast.Call, objects: SourceObjects) -> bool:
     effects = objects.effects([call])
-    return not effects.stores and all(
-        TRIVIAL.fullmatch(one) or PAUSES.fullmatch(one) for one in effects.calls
-    )
+    return not effects.stores and all(map(PAUSES.fullmatch, effects.calls))
 
 
 def _seconds(value: ast.expr) -> float:
@@ -373,7 +388,7 @@ def _seconds(value: ast.expr) -> float:
 
 
 def _is_real(call: ast.Call) -> bool:
-    return not (TRIVIAL.fullmatch(name(call)) or PAUSES.fullmatch(name(call)))
+    return not (is_trivial(call) or PAUSES.fullmatch(name(call)))
 
 
 def _is_long(loop: ast.AST) -> bool:

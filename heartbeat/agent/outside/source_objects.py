@@ -70,7 +70,7 @@ class Effects(NamedTuple):
 
     acts: frozenset[Act] = frozenset()
     mentions: frozenset[str] = frozenset()  # The functions and classes of this file that it names.
-    calls: frozenset[str] = frozenset()  # The names of whatever else it calls.
+    calls: frozenset[str] = frozenset()  # The names of whatever else it calls, except to log.
     calls_out: bool = False  # It calls code of a library or another file, which may call back into this one.
     stores: bool = False  # It assigns to something other than its own local variables.
 
@@ -89,9 +89,8 @@ class SourceObjects:
         }  # Leads from a name towards the first of its kind.
         self._bound: set[str] = set()
         self._values: dict[str, set[int]] = collections.defaultdict(set)  # What is assigned to each name.
-        self._makers: dict[str, set[str]] = collections.defaultdict(
-            set
-        )  # The names that each call's result gets.
+        # The names that each call's result gets.
+        self._makers: dict[str, set[str]] = collections.defaultdict(set)
         self._handed_out: set[str] = set()  # Objects that are passed to code which we cannot read.
         callbacks = _callbacks(nodes, definitions)
         for node in nodes:
@@ -195,7 +194,7 @@ class SourceObjects:
         return Effects(
             acts=frozenset(act for node in nodes for act in self._acts(node)),
             mentions=self._defined.intersection(map(name, nodes)),
-            calls=frozenset(map(name, calls)),
+            calls=frozenset(name(call) for call in calls if not syntax.is_trivial(call)),
             calls_out=not all(self._is_plain(node) for node in nodes if isinstance(node, ast.Call)),
             stores=any(not isinstance(node, ast.Name) for node in stored)
             or any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes),
@@ -207,7 +206,7 @@ class SourceObjects:
                 yield Act(Deed.ASSIGNS, name(node))
             case ast.Subscript(value, ctx=ast.Store() | ast.Del()):
                 yield self._act(Deed.CHANGES, value)
-            case ast.Attribute(value, method) if method in _DEEDS:
+            case ast.Attribute(value, method) if method in _DEEDS and not syntax.is_for_display(node):
                 yield self._act(_DEEDS[method], value)
             case ast.Attribute(value, "wait") if self.object_of(name(value)) in self._barriers:
                 yield self._act(Deed.SIGNALS, value)
@@ -221,6 +220,8 @@ class SourceObjects:
 
     def _is_plain(self, call: ast.Call) -> bool:
         """Whether it surely calls this file, or the standard library, which runs no function that it is not given."""
+        if syntax.is_for_display(call.func):
+            return True
         if name(call) in self._defined and name(getattr(call.func, "value", ast.Name("self"))) == "self":
             return True
         root = call.func

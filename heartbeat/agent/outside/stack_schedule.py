@@ -13,12 +13,15 @@ from heartbeat.agent.outside.snapshot import DELEGATING
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.stacks.py_spy import PROCESSES
 
-_SHARE, _SAVED = 0.0012, 0.6  # Of a core; and the seconds that may be saved up, or owed.
-_RESERVE = 0.3  # Of those, what is never spent on a program that only might be going round in circles.
-_OVERDUE, _MOST_OVERDUE = 30.0, 480.0  # A parking is read by then, whatever has been spent.
-_CLOSELY, _WORKING, _STANDING, _POLLING = 0.4, 2.0, 10.0, 15.0  # Between two readings of such a process.
-_SAMPLES, _FEWEST_SAMPLES = 10.0, 120.0
-_AGREEING = 3
+_SHARE = 0.0012  # The allowance, as a share of one core.
+_SAVED = 0.6  # So many seconds of it may be saved up, or owed.
+_RESERVE = 0.3  # So many are kept back from programs that only might be going round in circles.
+# A thread that has been parked for this long is read even if the allowance is spent.
+_OVERDUE, _MOST_OVERDUE = 30.0, 480.0
+# The seconds between two readings of a process that is watched closely, works, stands still, or polls.
+_CLOSELY, _WORKING, _STANDING, _POLLING = 0.4, 2.0, 10.0, 15.0
+_SAMPLES, _FEWEST_SAMPLES = 10.0, 120.0  # The same for a young and for an old program that seems well.
+_AGREEING = 3  # After so many stacks that agree, readings become rarer.
 
 
 class StackSchedule:
@@ -32,7 +35,8 @@ class StackSchedule:
         """`families` has the processes of each worker, its own first. `close` are the incarnations watched closely."""
         self._saved = max(min(self._saved + (now - self._saved_at) * self._share, _SAVED), -_SAVED)
         self._saved_at = now
-        wishes: list[tuple[float, float, Subject, PythonStacks]] = []  # With what must be saved for each.
+        # Each wish has since when it has been due, and how much of the allowance must be left to grant it.
+        wishes: list[tuple[float, float, Subject, PythonStacks]] = []
         sampled: set[str] = set()  # Groups of ranks. If a job stands still, any one of its ranks shows that.
         for subject, family in families.items():
             for stacks in family:
@@ -60,7 +64,7 @@ class StackSchedule:
             if self._saved > least and stacks.read_at < now:
                 began, used = time.monotonic(), _cpu_time()
                 _read(stacks, subject, families[subject], since < now, now)
-                # Our other threads, and children of the job that we reap, count in that too.
+                # The CPU time includes our other threads and any children that we reap, so cap it by the clock.
                 self._saved -= min(_cpu_time() - used, time.monotonic() - began)
 
 
@@ -104,6 +108,6 @@ def _is_overdue(stacks: PythonStacks, parked_at: float, now: float) -> bool:
 
 
 def _is_due_a_sample(stacks: PythonStacks, now: float) -> bool:
-    """The longer that a program has run well, the less often."""
+    """The longer that a program has run well, the less often its stacks are sampled."""
     rest = min(max((now - stacks.process.born_at) / 10, _SAMPLES), _FEWEST_SAMPLES)
     return now - max(stacks.read_at, stacks.process.born_at) >= rest and stacks.may_go_round()

@@ -14,7 +14,7 @@ from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.stance import Sighting
 from heartbeat.core.text import private
 
-_LEARNED = 5.0  # A wait may last so many times as long as one at the same place that ended well.
+_LEARNED = 5.0  # A wait may last this many times as long as an earlier one at its place that ended well.
 _SLOW_REQUEST = 120.0
 _SAME_STANDSTILL = 20.0  # Two ways of finding one standstill may date it this far apart.
 _MOST_TOLD = 3
@@ -66,6 +66,7 @@ def held_by_another(worker: Worker) -> Sighting | None:
 
 
 def holding_up(worker: Worker, own: Sighting, waiting: Sighting) -> Sighting:
+    """For a worker that would be well by itself, but keeps another waiting."""
     what = f"{worker.tell(worker.lead)}, and another worker waits for it"
     location, since = worker.lead.location, waiting.since
     return replace(
@@ -85,11 +86,11 @@ def backlog_or_stuck(worker: Worker) -> Sighting | None:
 
 
 def blame(node: Node, reach: Reach) -> Node:
-    """The thread at the end of a wait, whose line says most about it."""
+    """Of a held thread and all that it waits for, the one whose line says most about the standstill."""
     if node.reading.reply and not any(end.location for end in reach.ends if end.reading.mode is Mode.STUCK):
         return node  # The server may be well, and only have lost this request.
     if node.spot is Spot.RESULT and all(end.reading.starved for end in reach.ends) and reach.ends:
-        return node  # All the work has been done, so it has counted wrongly or lost some.
+        return node  # The consumers have done all their work, so the waiter has miscounted or lost some.
     ends = [end for end in reach.ends if end.reading.mode in (Mode.STUCK, Mode.ASLEEP)]
     ends += [held for held in reach.held.values() if not (held.reading.processes or held.reading.threads)]
     ends += [held for held in reach.held.values() if held.location and Mode.RUNS not in held.reading.well_if]
@@ -134,10 +135,10 @@ def _stuck(worker: Worker) -> Sighting | None:
         if mode is Mode.HELD and not worker.graph.is_well(node) and _is_suspect(worker, node):
             reach = worker.graph.reach(node)
             blamed = blame(node, reach)
-            # A server's threads come and go with its other callers.
+            # A server's threads also run for its other callers, so they do not date a wait for its answer.
             since = since if node.reading.reply else max(since, reach.since)
             if worker.other_workers([blamed.process.pid]):
-                continue  # That worker answers for it.
+                continue  # That worker gets a verdict of its own.
         elif mode is not Mode.STUCK:
             continue
         deadline = max(
@@ -165,7 +166,7 @@ def _stuck(worker: Worker) -> Sighting | None:
 
 
 def _is_suspect(worker: Worker, node: Node) -> bool:
-    """A program may wait for an event or a lock from its start and mean to, as a standby does."""
+    """Whether a wait that nobody is about to end is a fault. A standby waits from its start, and means to."""
     patient = Mode.RESTS in node.reading.well_if and not (node.thread.place and node.thread.place.in_task)
     if patient and node.process.serves_natively and not worker.subject.lockstep:
         return False

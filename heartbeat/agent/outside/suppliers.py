@@ -11,7 +11,7 @@ The source is weaker evidence than the kernel, so whatever is found here is conf
 from collections.abc import Iterator, Sequence
 
 from heartbeat.agent.outside.graph import Node
-from heartbeat.agent.outside.parties import Party, parties_of
+from heartbeat.agent.outside.parties import Party, is_certain, parties_of
 from heartbeat.agent.outside.snapshot import Call, Need, Rounds, Spot
 from heartbeat.agent.outside.waits import Mode, outward
 from heartbeat.agent.outside.worker import Worker
@@ -54,7 +54,12 @@ class _Scene:
         self._pools = [node.since for node in worker.nodes if node.thread.place and node.thread.place.pooled]
         self._awaited = {party: self._awaited_by(party) for party in parties if party.joins}
         self._live: set[Party] = set()
-        self._unmet = {need for party in parties for need in (party.need, _order_to_stop(party)) if need}
+        self._unmet = {
+            need
+            for party in parties
+            for need in (party.need, _order_to_stop(party), _consumer(party))
+            if need
+        }
         # Begin with those that wait for no other, and add whoever they can release, until no more are found.
         while fresh := [party for party in parties if party not in self._live and self._can_go_on(party)]:
             self._live.update(fresh)
@@ -71,8 +76,11 @@ class _Scene:
 
     def loops_in_vain(self) -> Iterator[_Finding]:
         """The loops that spin, or that ask the world outside. Any work in the worker may be what those wait for."""
-        is_helped = any(party.moves and not (party.only_ticks or party.circling) for party in self._parties)
+        # A command that a loop starts in each round is neither parked nor past its start.
+        steady = (party for party in self._parties if party.node.thread.parked or party.node.process.active)
+        is_helped = any(party.moves and not (party.only_ticks or _only_waits(party)) for party in steady)
         needed = {self._lead, *(self._awaited.get(self._lead, ()) if self._lead else ())}
+        needed.update(self._parties if self._lead_does_nothing() else ())
         for party in self._parties:
             if party.circling and (loop := party.circling.loop).only_waits and not loop.need:
                 if (loop.spins and loop.carried) or (
@@ -85,17 +93,32 @@ class _Scene:
         # At exit, and in `gather`, all must finish. So one that never will is enough.
         joiners = (one for one, awaited in self._awaited.items() if party in awaited)
         joiner = next((one for one in joiners if one.place.exiting or one.is_task), None)
+        if party in self._live and _consumer(party) in self._unmet:
+            return [party]
         if party in self._live:
-            return [party, joiner] if joiner and _order_to_stop(party) in self._unmet else []
-        lead = self._lead
-        lead_does_nothing = lead is not None and (lead not in self._live or lead.only_ticks)
-        is_needed = party.place.in_task or party.is_task or lead_does_nothing
-        if party is lead or (is_needed and party.location and not (party.is_idle or party.circling)):
+            return [party, joiner] if joiner and self._will_never_end(party, joiner) else []
+        is_needed = party.place.in_task or party.is_task or self._lead_does_nothing()
+        if party is self._lead or (is_needed and party.location and not (party.is_idle or party.circling)):
             behind = sorted(
                 (one for one in self._awaited.get(party, ()) if one.location), key=lambda p: p.only_ticks
             )
             return [party, *behind[:1]] if party.location else [*behind[:1], party]
         return [party, joiner] if joiner and party.need and not party.circling else []
+
+    def _will_never_end(self, party: Party, joiner: Party) -> bool:
+        # A script may start its threads and end. One that ends after work of its own did not mean to leave a heartbeat.
+        has_finished = joiner.place.exiting and joiner.node.thread.active
+        return _order_to_stop(party) in self._unmet or (
+            has_finished and all(map(_is_left_over, self._awaited[joiner]))
+        )
+
+    def _lead_does_nothing(self) -> bool:
+        """Whether the main thread is stuck itself, or only keeps the process alive for the others."""
+        if (lead := self._lead) is None:
+            return False
+        wait = lead.node.thread.wait
+        waits_for_ever = wait is not None and wait.call in (Call.FUTEX, Call.SIGNAL) and wait.timeout is None
+        return lead not in self._live or lead.only_ticks or (waits_for_ever and not (lead.joins or lead.need))
 
     def _awaited_by(self, joiner: Party) -> list[Party]:
         place, process, wait = joiner.place, joiner.node.process, joiner.node.thread.wait
@@ -123,7 +146,14 @@ class _Scene:
         if place.spot is Spot.RESULT or (place.rounds is Rounds.WATCHES and not process.children):
             return [party for party in others if not party.only_ticks or party.place.in_task]
         children = wait.holders if wait and wait.call is Call.CHILD else process.children
-        return [party for party in others if party.node.process.pid in children]
+        beneath = [party for party in others if party.node.process.pid in children]
+        # A Python process ends with its main thread, which waits for any others that count.
+        led = {
+            p.node.process.pid
+            for p in beneath
+            if p.node.process.python and p.node.thread.id == p.node.process.pid
+        }
+        return [p for p in beneath if p.node.process.pid not in led or p.node.thread.id == p.node.process.pid]
 
     def _can_go_on(self, party: Party) -> bool:
         if not party.joins:
@@ -155,8 +185,25 @@ class _Scene:
 
 def _order_to_stop(party: Party) -> Need | None:
     """What another party has to do for this one's loop to end, if nothing else will end it."""
-    need = party.circling.loop.need if party.circling else None
+    need = party.circling.loop.need if party.circling and not party.circling.loop.fills else None
     return None if need is None or need.unprompted else need
+
+
+def _consumer(party: Party) -> Need | None:
+    """What another party has to do with the queue that this one keeps filling."""
+    need = party.circling.loop.need if party.circling and party.circling.loop.fills else None
+    return need if need and is_certain(need, party.node) else None
+
+
+def _is_left_over(party: Party) -> bool:
+    """Whether it only ticks, and either does nothing but log or has a stop flag that no signal's handler sets."""
+    if need := party.circling and party.circling.loop.need:
+        return party.only_ticks and not need.by_signal
+    return party.only_ticks and party.node.thread.last_place.rounds is Rounds.CHECKS
+
+
+def _only_waits(party: Party) -> bool:
+    return bool(party.circling and party.circling.loop.only_waits)
 
 
 def _is_of_interest(node: Node) -> bool:

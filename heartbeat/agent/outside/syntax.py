@@ -9,8 +9,8 @@ LOOPS = (ast.While, ast.For, ast.AsyncFor)
 EXITS = (ast.Break, ast.Return, ast.Raise)
 # Statements that run their body once, under no condition.
 WRAPPERS = (ast.Try, ast.With, ast.AsyncWith)
-# The names of calls that only log or look, and so are no part of a program's work.
-TRIVIAL = re.compile(
+_DISPLAYS = re.compile(r"p?bar|progress_?bar|progress|stdout|stderr|tqdm|console")
+_TRIVIAL = re.compile(
     r"print|log|debug|info|warn(?:ing)?|error|exception|flush|format|strftime|round|min|max|len|qsize"
     r"|time|monotonic|perf_counter|now|uniform|bytearray|clear|is_set|empty"
 )
@@ -54,6 +54,17 @@ def name(node: ast.AST) -> str:
 
 def names(*nodes: ast.AST) -> set[str]:
     return set(filter(None, map(name, walk(*nodes))))
+
+
+def is_trivial(call: ast.Call) -> bool:
+    """Whether it only logs or looks, and so is no part of the program's work."""
+    return bool(_TRIVIAL.fullmatch(name(call))) or is_for_display(call.func)
+
+
+def is_for_display(method: ast.AST) -> bool:
+    """Such as `bar.update` and `sys.stdout.write`."""
+    shows = isinstance(method, ast.Attribute) and _DISPLAYS.fullmatch(name(method.value))
+    return bool(shows) and not name(method).startswith(("read", "append", "add", "put", "get"))
 
 
 def header(statement: ast.AST) -> list[ast.AST]:

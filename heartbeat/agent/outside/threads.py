@@ -39,9 +39,9 @@ from heartbeat.core.text import private
 
 # Programs that send one request and wait for its answer, or for the rest of it.
 _ASKERS = frozenset({"curl", "wget", "git-remote-http", "psql", "pg_dump", "mysql", "mysqldump"})
-_BOTTOMLESS = frozenset({"yes"})  # It writes until it is blocked, and nobody needs the rest.
-_RETRIES_WITHIN = 2.0  # No client gives up on an answer so soon, so it goes back to the same wait.
-_TURN = 30.0  # A wait for a result that ends so soon is likely to be begun again.
+_BOTTOMLESS = frozenset({"yes"})  # Such a program writes until it is blocked, and nobody needs the rest.
+_RETRIES_WITHIN = 2.0  # No client gives up so soon, so a wait with this timeout will be begun again.
+_TURN = 30.0  # The same holds for a wait for a pool's result with this timeout.
 _NOWHERE = Place()
 
 
@@ -58,7 +58,7 @@ def _read(thread: Thread, process: Process, snapshot: Snapshot) -> Reading:
         return Reading(Mode.STUCK, f"blocked {blocked(thread, process, snapshot)}")
     if process.stopped:
         return Reading(Mode.STUCK, "stopped by a signal")
-    # On a crowded host it may get too little of a core to count as busy, but it is still in no system call.
+    # On a crowded host a thread may get too little CPU to count as busy. It is still in no system call then.
     if place.spot is Spot.PATTERN and thread.there_since is not None and (thread.usage.busy or wait is None):
         return Reading(Mode.STUCK, "matching one regular expression", since=thread.there_since)
     if thread.usage.traffic or thread.usage.busy or sends(thread):
@@ -98,7 +98,7 @@ def _read(thread: Thread, process: Process, snapshot: Snapshot) -> Reading:
     reading = _from_outside(thread, wait, place, process, snapshot, f"blocked {what}") or _parked(
         thread, wait, place, process, snapshot, what and f"blocked {what}"
     )
-    # On a slow link a thread sleeps for long while its bytes drain.
+    # On a slow link a thread stays parked while its bytes drain, so count from the last byte.
     if quiet := [end.silent_for for end in wait.ends if end.silent_for]:
         reading = reading._replace(since=max(reading.since or thread.ran_at, snapshot.now - min(quiet)))
     return reading if wait.timeout is None else reading._replace(hard=False)
@@ -122,7 +122,7 @@ def _keeps_waking(thread: Thread, wait: Wait, place: Place, process: Process, sn
         what = f"retrying a lock of {wait.ends[0].shown}, which {holder} holds"
         return Reading(Mode.HELD, what, wait.holders, well_if=ON_THE_MOVE, reply=True, since=since)
     ends = outward(wait, process)
-    # With neither the connection's silence nor its server in view, many quick answers would look the same.
+    # Many quick answers look like one long wait, unless we can see that the connection is silent or who serves it.
     if (
         len(ends) == 1
         and ends[0].thing is Thing.SOCKET
@@ -136,7 +136,7 @@ def _keeps_waking(thread: Thread, wait: Wait, place: Place, process: Process, sn
 def _from_outside(
     thread: Thread, wait: Wait, place: Place, process: Process, snapshot: Snapshot, what: str
 ) -> Reading | None:
-    """For a wait on a pipe or socket whose other end is not a part of the running job."""
+    """Reads a wait on a pipe or socket whose other end is no part of the running job. None for any other wait."""
     ends = wait.ends
     if ends and all(end.left_behind for end in ends) and (process.has_zombie or not place.heads_loop):
         return awaits_reply(ends[0], f"{what}, a daemon that a finished command has left behind")
@@ -180,7 +180,7 @@ def _sleeps(thread: Thread, seconds: float, place: Place, process: Process) -> R
 
 
 def _tries_a_file_lock(thread: Thread, process: Process, snapshot: Snapshot) -> Reading:
-    """Between its tries it has the file closed, so the holder is known only if just one lock is held in view."""
+    """A library closes the file between its tries, so we can name the holder only if just one lock is held in view."""
     held = [(other.pid, path) for other in snapshot.processes.values() for path in other.file_locks]
     held = [(pid, path) for pid, path in held if pid != process.pid]
     if len({path for _, path in held}) != 1 or thread.there_since is None:
@@ -248,7 +248,8 @@ def _on_descriptors(
     if any(end.writing for end in ends):
         hard = things <= {Thing.PIPE, Thing.SOCKET} and bool(holders)
         return Reading(Mode.HELD, what, holders, well_if=ON_THE_MOVE, hard=hard)
-    # A two-way pipe of `multiprocessing` is a socket. So is a connection to its manager, which others may feed.
+    # A two-way pipe of `multiprocessing` is a socket. So is a connection to a manager, but a manager listens, and
+    # other programs may feed it.
     serves = any(other.listens for other in filter(None, map(snapshot.processes.get, holders)))
     two_way = place.spot is Spot.GET and things == {Thing.SOCKET} and not serves
     if holders and (things == {Thing.PIPE} or (two_way and set(holders) <= set(process.family))):

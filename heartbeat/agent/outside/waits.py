@@ -6,7 +6,7 @@ from typing import NamedTuple
 from heartbeat.agent.outside.snapshot import Call, End, Place, Process, Snapshot, Spot, Thing, Thread, Wait
 from heartbeat.core.text import private
 
-NAP = 600.0  # A wait that ends by itself sooner than this is the program's own business.
+NAP = 600.0  # A wait that ends by itself sooner than this is never a stall.
 LONGEST_PAUSE = 30.0  # A loop that pauses for longer has too few rounds in a minute to be judged by them.
 FOR_EVER = 86400.0  # A timeout beyond this is a way to say never.
 _LEAST_SEND_TIMEOUT = 5.0
@@ -18,9 +18,9 @@ class Mode(Enum):
     RESTS = auto()  # It waits for work from elsewhere.
     IDLE = auto()  # It waits for work from its own program.
     ASLEEP = auto()  # In a long sleep that it asked for.
-    QUIET = auto()  # Parked in a call that says nothing without a stack, and it has none that we can read.
-    UNREAD = auto()  # Parked, and we have yet to read more.
-    HELD = auto()  # It waits for other threads or processes, and fares as they do.
+    QUIET = auto()  # Parked in a call that only a stack could explain, and it has no stack that we can read.
+    UNREAD = auto()  # Parked, and its stack has yet to be read.
+    HELD = auto()  # It waits for other threads or processes, and is well if they are.
     STUCK = auto()  # It is parked at no resting place, and nobody in view can be waited for.
     ASIDE = auto()  # It has no bearing on the worker's health.
 
@@ -34,10 +34,10 @@ WELL = IN_SERVICE | {Mode.ASLEEP, Mode.QUIET}
 class Reading(NamedTuple):
     mode: Mode
     what: str = ""  # Follows "it is": "blocked reading a pipe".
-    # The rest is about HELD. It waits for these processes, or for these threads of its own.
+    # A HELD thread waits for these processes, or for these threads of its own process.
     processes: tuple[int, ...] = ()
     threads: tuple[int, ...] = ()
-    well_if: frozenset[Mode] = frozenset()  # It is well if one that it waits for, directly or not, is so.
+    well_if: frozenset[Mode] = frozenset()  # It is well if a thread that it waits for is in such a mode.
     hard: bool = False  # Only those can release it: no timer will, and no signal is meant to.
     reply: bool = False  # It waits for the answer to a request.
     since: float | None = None  # When the wait began, if not when the thread last ran.
@@ -46,6 +46,7 @@ class Reading(NamedTuple):
 
 
 def awaiting_an_end(place: Place) -> frozenset[Mode]:
+    """The modes that excuse a wait for another to finish. A long sleep does not, if it holds up a task."""
     return WELL - {Mode.ASLEEP} if place.in_task else WELL
 
 
@@ -68,7 +69,7 @@ def awaits_reply(end: End, what: str = "", since: float | None = None) -> Readin
 
 
 def outward(wait: Wait, process: Process) -> list[End]:
-    """Without the pipes, socket pairs and counters by which a process only wakes itself."""
+    """The ends of a wait, without the pipes, socket pairs and counters by which a process only wakes itself."""
     ends = (end for end in wait.ends if not end.name.endswith("[eventfd]"))
     return [end for end in ends if end.holders != (process.pid,) or end.thing is Thing.FIFO or end.asked]
 
