@@ -29,6 +29,7 @@ from heartbeat.agent.stacks.location import locate
 from heartbeat.agent.stacks.py_spy import PROCESSES, denied
 from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.stance import Sighting
+from heartbeat.core.model.waits import EXIT
 from heartbeat.core.text import private
 from heartbeat.system.tasks import keep_thread
 
@@ -241,6 +242,8 @@ class OutsideView:
         recent = ((thread, self._signs.get((subject.incarnation, thread))) for thread in subject.threads)
         blind = next((denied(one.pid) for one in processes[:1] if not one.traceable), "")
         problem = next(filter(None, (stacks.problem for stacks in every if stacks.python)), "")
+        if sighting.call == EXIT:
+            problem = ""  # A rank whose Python has ended has no stacks, and that is all there is to see.
         first = next((stacks for stacks in every if stacks.python), None)
         if subject.counted and subject.lockstep and first:
             # A thread that runs needs two stacks, since one may have caught it between two calls.
