@@ -299,10 +299,15 @@ class Reader:
 def _written_by(servers: Collection[FollowedProcess]) -> Written:
     """A log in a file can be left out, since the position in it tells how much has gone there."""
     logs = {one.descriptors.get(n, ""): (one.pid, n) for one in servers for n in (2, 1)}
-    logged = sum(procfs.position(*at) for path, at in logs.items() if path.startswith("/"))
-    return Written(
-        sum(one.totals.written for one in servers) - logged, sum(one.totals.writes for one in servers)
-    )
+
+    def logged() -> int:
+        return sum(procfs.position(*at) for path, at in logs.items() if path.startswith("/"))
+
+    for _ in range(3):  # A line that is logged between the two readings would later look like an answer.
+        before, totals = logged(), [procfs.with_io(Usage(), one.folder) for one in servers]
+        if logged() == before:
+            break
+    return Written(sum(one.written for one in totals) - before, sum(one.writes for one in totals))
 
 
 def _adopted(command: int) -> list[int]:
