@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from heartbeat.agent.outside.coroutines import Coroutines
+from heartbeat.agent.outside.python.coroutines import Coroutines
 from heartbeat.agent.stacks.py_spy import StackTaker
 from tests.harness import need_python, until
 

@@ -17,10 +17,11 @@ from tests.outside.watch import script
 # The same sidecar, with its minutes cut to seconds.
 HASTY = """
     import heartbeat.cli.main
-    from heartbeat.agent.outside import descendants, stack_schedule, view
+    from heartbeat.agent.outside import descendants, view
+    from heartbeat.agent.outside.python import schedule
 
     view.Patience = lambda: view.SHORT._replace(alone=4.0, in_view=4.0, awaited=2.0, deadlock=1.0)
-    view._CALM_EVERY, view._SETTLE, stack_schedule._SAMPLES, stack_schedule._SHARE = 0.4, 0.8, 0.8, 0.05
+    view._CALM_EVERY, view._SETTLE, schedule._SAMPLES, schedule._SHARE = 0.4, 0.8, 0.8, 0.05
     descendants._LONG_LIVED, descendants._SUCCESSOR_WITHIN, descendants._STARTS_FOR = 1.0, 1.0, 0.0
     heartbeat.cli.main.main()
 """

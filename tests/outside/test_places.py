@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from heartbeat.agent.outside.places import place_of, roams, trace_of
-from heartbeat.agent.outside.source_lines import Line, line_of
+from heartbeat.agent.outside.python.places import place_of, roams, trace_of
+from heartbeat.agent.outside.source.lines import Line, line_of
 from heartbeat.core.model.stacks import Frame, Thread
 
 FOLDERS = {"lib": "/usr/lib/python3.11/", "site": "/v/lib/python3.11/site-packages/", "job": "/job/"}

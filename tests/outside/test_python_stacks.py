@@ -4,8 +4,8 @@ import os
 
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
-from heartbeat.agent.outside.python_stacks import PythonStacks
-from heartbeat.agent.outside.source_lines import SourceLines
+from heartbeat.agent.outside.python.stacks import PythonStacks
+from heartbeat.agent.outside.source.lines import SourceLines
 from heartbeat.core.model.stacks import Frame, Thread
 
 

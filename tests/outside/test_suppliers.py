@@ -10,9 +10,9 @@ import textwrap
 import pytest
 from msgspec.structs import replace
 
-from heartbeat.agent.outside.places import place_of
+from heartbeat.agent.outside.python.places import place_of
 from heartbeat.agent.outside.snapshot import Call, Circling, Place, Spot, Task, Wait
-from heartbeat.agent.outside.source_lines import line_of
+from heartbeat.agent.outside.source.lines import line_of
 from heartbeat.core.model.stacks import Frame, Thread
 from tests.outside.snapshots import FUTEX, LISTENS, NOW, THEN, at, awake, parked, process, see, sleep
 

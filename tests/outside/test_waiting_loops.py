@@ -4,10 +4,11 @@ import textwrap
 
 import pytest
 
-from heartbeat.agent.outside.circling import Circlings
+from heartbeat.agent.outside.python.circling import Circlings
+from heartbeat.agent.outside.python.places import place_of
 from heartbeat.agent.outside.snapshot import Circling, Loop, Place
-from heartbeat.agent.outside.source_lines import line_of
-from heartbeat.core.model.stacks import Frame
+from heartbeat.agent.outside.source.lines import line_of
+from heartbeat.core.model.stacks import Frame, Thread
 from tests.outside.snapshots import BUSY, THEN, at, awake, process, see, sleep
 
 
@@ -104,6 +105,22 @@ def test_a_poll_gets_nowhere_while_no_variable_changes():
     assert follow(POLLS, ["7"] * 5, caller=str) is None
 
 
+def test_a_poll_that_has_been_seen_to_end_is_rest():
+    assert follow(POLLS, ["7"] * 9, caller=lambda number: str(number > 0)) == 15
+    assert follow(POLLS, ["7"] * 9, caller=lambda number: str(number > 2)) is None
+
+
+@pytest.mark.parametrize(("before", "rests"), [("print('next')", True), ("submit()", False)])
+def test_a_retry_with_which_an_endless_loop_begins_is_rest(before, rests):
+    retry = "while True:\n    try: return open(path)\n    except OSError: time.sleep(1)"
+    inline = f"while True:\n  {before}\n  {retry}", [5]
+    called = f"def take():\n  {retry}\nwhile True:\n  {before}\n  take()", [4, 7]
+    for source, numbers in inline, called:
+        stack = Thread(pid=1, id=1, frames=tuple(Frame("run", "/job.py", number) for number in numbers))
+        place = place_of(stack, lambda frame, _, source=source: line_of(source.encode(), frame.line))
+        assert (place.loop is None) == rests
+
+
 def test_a_job_that_is_said_to_be_under_way_may_take_any_time():
     asks = POLLS._replace(asks_for_status=True)
     assert follow(asks, ['{"state": "RUNNING", "error": None}'] * 5) is None
@@ -134,12 +151,12 @@ def test_a_loop_is_timed_anew_when_a_thread_leaves_that_may_have_ended_its_wait(
     assert circlings.of(1, 41.0) is None
 
 
-def test_a_poll_is_a_stall_that_may_only_be_slow_unless_something_works_for_it():
+def test_a_poll_is_a_stall_that_is_never_confirmed_and_none_if_something_works_for_it():
     def polls(id):
         return awake(id, at(4), wait=sleep(1), circling=Circling(POLLS, "job.py:4", THEN))
 
     seen = see(process(polls(1)))
-    assert (seen.doing, seen.location, seen.since, seen.standstill) == ("still", "job.py:4", THEN, "task")
+    assert (seen.doing, seen.location, seen.since, seen.standstill) == ("still", "job.py:4", THEN, "limited")
     assert see(process(polls(1)), process(awake(2, usage=BUSY))).since is None
     assert see(process(polls(1), awake(2, at(9), wait=sleep(1)))).since is None
     assert see(process(awake(1, at(9), BUSY), polls(2))).since is None

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.places import Trace
+from heartbeat.agent.outside.python.places import Trace
 from heartbeat.agent.outside.snapshot import Call, Insight, Place, Thread, Usage, Wait
 from heartbeat.agent.outside.system_calls import SystemCall, kernel_function, may_trace, system_call
 

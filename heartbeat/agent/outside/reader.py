@@ -10,10 +10,10 @@ from heartbeat.agent.outside.backlogs import Backlogs, Written
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
 from heartbeat.agent.outside.holders import Holders
 from heartbeat.agent.outside.languages.insights import Insights
-from heartbeat.agent.outside.places import roams
-from heartbeat.agent.outside.python_stacks import PythonStacks
+from heartbeat.agent.outside.python.places import roams
+from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.snapshot import Backlog, Call, Place, Process, Snapshot, Spot, Thread, Usage
-from heartbeat.agent.outside.source_lines import SourceLines
+from heartbeat.agent.outside.source.lines import SourceLines
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.outside.system_calls import registered
 from heartbeat.agent.supervise.process_tree import helpers

@@ -37,7 +37,7 @@ def forsaken(worker: Worker) -> Sighting | None:
         location=next(filter(None, (party.location for party in parties)), ""),
         since=since,
         deadline=worker.patience.alone,
-        standstill=Standstill.TASK,
+        standstill=Standstill.LIMITED if _asks_outside(parties[0]) else Standstill.TASK,
     )
 
 
@@ -200,6 +200,12 @@ def _is_left_over(party: Party) -> bool:
     if need := party.circling and party.circling.loop.need:
         return party.only_ticks and not need.by_signal
     return party.only_ticks and party.node.thread.last_place.rounds is Rounds.CHECKS
+
+
+def _asks_outside(party: Party) -> bool:
+    """A healthy sensor may poll for a file, a port or a status for any length of time, so that is never confirmed."""
+    loop = party.circling.loop if party.circling else None
+    return loop is not None and not loop.need and not (loop.spins and loop.carried)
 
 
 def _only_waits(party: Party) -> bool:

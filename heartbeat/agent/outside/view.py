@@ -19,10 +19,10 @@ from msgspec.structs import replace
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.descendants import Descendants
 from heartbeat.agent.outside.followed import FollowedProcess
-from heartbeat.agent.outside.python_stacks import PythonStacks
+from heartbeat.agent.outside.python.schedule import StackSchedule
+from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.reader import Family, Reader
 from heartbeat.agent.outside.reasoning import sightings
-from heartbeat.agent.outside.stack_schedule import StackSchedule
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.outside.worker import SHORT, Patience
 from heartbeat.agent.stacks.location import locate

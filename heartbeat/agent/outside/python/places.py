@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from heartbeat.agent.outside.snapshot import Ahead, Loop, Need, Place, Rounds, Spot
-from heartbeat.agent.outside.source_lines import AWAIT, Line
+from heartbeat.agent.outside.source.lines import AWAIT, Line
 from heartbeat.agent.stacks.location import is_ours, is_users, since_fork
 from heartbeat.core.model.stacks import Frame, Thread
 
@@ -224,6 +224,10 @@ def _loop(lines: Sequence[Line], own: Sequence[Frame]) -> Loop | None:
     """The loop around the thread's own line, if that waits for something and we could tell when it has got it."""
     if (loop := lines[0].loop) is None:
         return None
+    if not (loop.need or loop.spins) and (
+        lines[0].loop_heads_loop or any(one.heads_loop for one in lines[1:])
+    ):
+        return None  # It is how a consumer waits for its next piece of work.
     # An outer loop may bring the thread back here after each success, and then only its variables show that. Those
     # of a module cannot be read, and a `while` loop need not have any.
     repeated = sum(line.whiles for line in lines) > 1 or any(

@@ -16,11 +16,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs, source_loops, syntax
+from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.snapshot import Ahead, Deed, Loop, Need, Rounds
-from heartbeat.agent.outside.source_loops import PAUSES, READS
-from heartbeat.agent.outside.source_objects import INTERRUPTS, SourceObjects
-from heartbeat.agent.outside.syntax import (
+from heartbeat.agent.outside.source import loops, syntax
+from heartbeat.agent.outside.source.loops import PAUSES, READS
+from heartbeat.agent.outside.source.objects import INTERRUPTS, SourceObjects
+from heartbeat.agent.outside.source.syntax import (
     LOOPS,
     STOP_WORDS,
     WRAPPERS,
@@ -59,6 +60,7 @@ class Line(NamedTuple):
     heads_loop: bool = False  # A loop waits here before it does anything else.
     # Its function begins here, so a loop that calls the function may wait here first.
     heads_function: bool = False
+    loop_heads_loop: bool = False  # Its innermost loop is the first thing in an endless one.
     paces_loop: bool = False  # Every round of a `while` loop comes through it.
     in_loop: bool = False
     loop_pauses_elsewhere: bool = False
@@ -131,7 +133,7 @@ def _objects(source: bytes, file: str) -> SourceObjects:
 def _line(
     text: str, path: list[ast.AST], number: int, objects: SourceObjects, file: str, callee: str
 ) -> Line:
-    loops = [node for node in path if isinstance(node, LOOPS)]
+    around = [node for node in path if isinstance(node, LOOPS)]
     blocks = [item.context_expr for node in path for item in getattr(node, "items", ())]
     line = Line(
         text,
@@ -147,23 +149,24 @@ def _line(
         starts_event_loop=isinstance(path[0], ast.AsyncFunctionDef)
         and path[0].name not in objects.started_by_coroutines,
     )
-    if not loops:
+    if not around:
         return line
-    loop, within = loops[-1], path[path.index(loops[-1]) :]
+    loop, within = around[-1], path[path.index(around[-1]) :]
     # A `for` loop waits in its first line. One that waits in its body goes through a list, and is not idle.
     repeats = isinstance(loop, ast.While) or len(within) == 1
-    whiles = sum(isinstance(one, ast.While) for one in loops)
+    whiles = sum(isinstance(one, ast.While) for one in around)
     return line._replace(
         heads_loop=repeats and _comes_first(within),
         paces_loop=repeats and all(isinstance(node, WRAPPERS) for node in within[1:-1]),
+        loop_heads_loop=any(_is_headed_by(outer, loop, path) for outer in around[-2:-1]),
         in_loop=True,
-        loop_pauses_elsewhere=any(c.lineno != number and PAUSES.fullmatch(name(c)) for c in calls(loops[0])),
-        can_end=source_loops.can_end(loop),
-        rounds=source_loops.rounds(loop, number),
-        gathers=source_loops.gathers(loop),
+        loop_pauses_elsewhere=any(c.lineno != number and PAUSES.fullmatch(name(c)) for c in calls(around[0])),
+        can_end=loops.can_end(loop),
+        rounds=loops.rounds(loop, number),
+        gathers=loops.gathers(loop),
         whiles=whiles,
-        fors=len(loops) - whiles,
-        loop=source_loops.awaiting(loop, number, objects) or source_loops.filling(loop, objects),
+        fors=len(around) - whiles,
+        loop=loops.awaiting(loop, number, objects) or loops.filling(loop, objects),
     )
 
 
@@ -175,6 +178,11 @@ def _comes_first(path: Sequence[ast.AST]) -> bool:
         if not all(is_trivial(call) for call in calls(*syntax.neighbours(outer, inner)[0])):
             return False
     return True
+
+
+def _is_headed_by(loop: ast.AST, first: ast.AST, path: Sequence[ast.AST]) -> bool:
+    is_endless = isinstance(loop, ast.While) or name(getattr(loop, "iter", loop)) == "count"
+    return is_endless and _comes_first(path[path.index(loop) : path.index(first) + 1])
 
 
 def _reads_on(block: ast.AST, statement: ast.AST) -> bool:
@@ -228,7 +236,7 @@ def _does_more_than_wait(path: Sequence[ast.AST], objects: SourceObjects) -> boo
     if not all(is_trivial(call) for call in calls(*handlers)):
         return True
     # The loop's own test may count what it has got. If that tests a flag or a clock, the loop means to idle.
-    return any(name(call) != "len" for call in calls(loop.test)) or bool(source_loops.until(loop, objects))
+    return any(name(call) != "len" for call in calls(loop.test)) or bool(loops.until(loop, objects))
 
 
 def _ahead(path: Sequence[ast.AST], objects: SourceObjects, file: str, callee: str) -> Ahead:
@@ -246,13 +254,13 @@ def _ahead(path: Sequence[ast.AST], objects: SourceObjects, file: str, callee: s
     around = path[: path.index(loop)] if loop else path
     caught = names(*(one.type for node in around for one in getattr(node, "handlers", ()) if one.type))
     cleans_up = any(inner in getattr(outer, "finalbody", ()) for outer, inner in pairwise(path))
-    may_end = loop is None or source_loops.can_end(loop) or syntax.has(loop, (ast.Yield,))
+    may_end = loop is None or loops.can_end(loop) or syntax.has(loop, (ast.Yield,))
     return Ahead(
         acts=later.acts | now.acts,
         files=frozenset({file}),
         calls_out=later.calls_out or now.calls_out,
         endless=not (may_end or cleans_up or caught - INTERRUPTS),
-        only_ticks=loop is not None and source_loops.only_ticks(loop, objects),
+        only_ticks=loop is not None and loops.only_ticks(loop, objects),
     )
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from heartbeat.agent.outside.snapshot import Deed, Loop, Need, Rounds
-from heartbeat.agent.outside.source_objects import SourceObjects
-from heartbeat.agent.outside.syntax import (
+from heartbeat.agent.outside.source.objects import SourceObjects
+from heartbeat.agent.outside.source.syntax import (
     ALIVE_WORDS,
     EXITS,
     LOOPS,

@@ -16,6 +16,7 @@ from heartbeat.agent.stacks.py_spy import Variables
 
 _VALID_FOR = 45.0  # How long after its last stack a thread is taken to be still in its loop.
 _AFTER_PROGRESS = 20.0  # A loop that has been seen to get somewhere is not suspected again so soon.
+_LONG_POLL = 10.0
 _MOST_STATES = 64
 _SEARCHED_STATES = 12  # So many stacks are read in quick succession, in search of a state that comes back.
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -63,6 +64,7 @@ class _Run:
 class Circlings:
     def __init__(self) -> None:
         self._runs: dict[int, _Run] = {}  # By thread.
+        self._ended: set[str] = set()  # The places at which a long poll has been seen to end.
         self._company: Collection[Hashable] = ()
         self._steady_company: Collection[Hashable] = ()
 
@@ -80,7 +82,12 @@ class Circlings:
 
     def of(self, thread: int, now: float) -> Circling | None:
         run = self._runs.get(thread)
-        if run is None or run.is_told_to_wait or now - run.seen_at > _VALID_FOR:
+        if (
+            run is None
+            or run.is_told_to_wait
+            or run.location in self._ended
+            or now - run.seen_at > _VALID_FOR
+        ):
             return None
         if run.cycles:
             return Circling(run.loop, run.location, run.began)
@@ -97,6 +104,8 @@ class Circlings:
         if not (place and loop and (loop.in_pause or loop.spins)):
             if run and not (run.missed or run.loop.spins):  # A poll is now and then caught in its request.
                 run.missed, self._runs[thread] = True, run
+            else:
+                self._note_end(run)
             return
         # What a loop with a need waits for is judged by those who could supply it, and not by its variables.
         frames = [] if loop.need else list(dropwhile(lambda frame: not is_users(frame[0]), frames))
@@ -106,6 +115,7 @@ class Circlings:
         callers = hash(tuple((frame, *variables.values()) for frame, variables in frames[1:]))
         context = place.location.partition(":")[0], loop.line, callers, bytes_read * loop.gathers
         if run is None or run.context != context:
+            self._note_end(run)
             run = _Run(loop, place.location, context, now, now, now + _AFTER_PROGRESS * (run is not None))
         run.note(own, now)
         self._runs[thread] = run
@@ -123,6 +133,11 @@ class Circlings:
         if read:
             self._steady_company = [member for member in company if member in self._company]
             self._company = company
+
+    def _note_end(self, run: _Run | None) -> None:
+        """A poll that has lasted and then ended is how this program waits for work."""
+        if run and not (run.loop.need or run.loop.spins) and run.seen_at - run.began >= _LONG_POLL:
+            self._ended.add(run.location)
 
     def keep(self, threads: Collection[int]) -> None:
         self._runs = {thread: run for thread, run in self._runs.items() if thread in threads}

@@ -22,9 +22,9 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from heartbeat.agent.outside import syntax
 from heartbeat.agent.outside.snapshot import ANY_OBJECT, Act, Deed, Need
-from heartbeat.agent.outside.syntax import FUNCTIONS, name, walk
+from heartbeat.agent.outside.source import syntax
+from heartbeat.agent.outside.source.syntax import FUNCTIONS, name, walk
 
 _DEEDS = {
     method: deed

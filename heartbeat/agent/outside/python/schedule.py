@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 
-from heartbeat.agent.outside.python_stacks import PythonStacks
+from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.snapshot import DELEGATING
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.stacks.py_spy import PROCESSES

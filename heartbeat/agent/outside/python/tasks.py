@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.coroutines import MOST_MEMORY, SECONDS, Coroutines, event_loops
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
+from heartbeat.agent.outside.python.coroutines import MOST_MEMORY, SECONDS, Coroutines, event_loops
 from heartbeat.agent.outside.snapshot import Place, Spot, Task
 from heartbeat.core.model.stacks import Thread
 
@@ -41,7 +41,7 @@ class FollowedTasks:
         present: dict[Place, set[int]] = defaultdict(set)
         for frames, alike in chains.items():
             place = place_of(Thread(pid=process.pid, id=0, frames=frames))
-            polls = place.loop and place.spot is Spot.TIMER
+            polls = place.spot is Spot.TIMER and (place.loop or (place.ahead and place.ahead.endless))
             present[place] |= {chain.lasting_mark if polls else chain.mark for chain in alike}
         before, self._places = self._places, {}
         for place, there in present.items():

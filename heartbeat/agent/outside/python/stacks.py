@@ -11,13 +11,14 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import places, procfs
-from heartbeat.agent.outside.circling import Circlings
+from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.event_loops import AMONG_TASKS
 from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread, runs_python
+from heartbeat.agent.outside.python import places
+from heartbeat.agent.outside.python.circling import Circlings
+from heartbeat.agent.outside.python.tasks import FollowedTasks
 from heartbeat.agent.outside.snapshot import DELEGATING, Call, Loop, Place, Spot
-from heartbeat.agent.outside.source_lines import Line, SourceLines
-from heartbeat.agent.outside.tasks import FollowedTasks
+from heartbeat.agent.outside.source.lines import Line, SourceLines
 from heartbeat.agent.outside.waits import LONGEST_PAUSE, NAP
 from heartbeat.agent.stacks.location import without_generated_code
 from heartbeat.agent.stacks.peer_waits import peer_wait
