@@ -81,7 +81,7 @@ def watch(arrivals, hold=999, seconds=200, others=None):
         }
         backlog = backlogs.note({"l": listener(0)} | held | (others or {}), ("l",), True, (), now)
         if backlog and now - backlog.since > 60:
-            assert backlog.may_be_slow
+            assert backlog.standstill == "limited"
             overdue.append(now)
     return overdue, backlogs.held.doubtful
 
@@ -91,13 +91,18 @@ ANSWERED = {"a": caller(sent=500, received=80, sent_ago=1.0, received_ago=1.0)}
 
 @pytest.mark.parametrize("others", [None, ANSWERED], ids=["all routes", "one route"])
 def test_requests_that_pile_up_are_a_backlog_even_after_the_last_has_come(others):
-    assert watch(range(0, 100, 5), others=others)[0] == list(range(66, 200, 2))
+    assert watch(range(0, 100, 2), others=others)[0] == list(range(64, 200, 2))
 
 
 @pytest.mark.parametrize(
     ("arrivals", "hold"),
-    [(range(0, 200, 2), 30), (range(-300, 200, 10), 300), (range(20), 999), ([0, 50, 100], 999)],
-    ids=["new clients all the time", "of many ages at the first look", "clients that came together", "few"],
+    [(range(0, 200, 2), 30), (range(-300, 200, 2), 300), (range(20), 999), (range(0, 200, 5), 999)],
+    ids=[
+        "new clients all the time",
+        "of many ages at the first look",
+        "clients that came together",
+        "clients that join slowly",
+    ],
 )
 def test_long_polls_are_no_backlog(arrivals, hold):
     assert watch(arrivals, hold)[0] == []

@@ -16,8 +16,12 @@ async def main():
 asyncio.run(main())
 """
 PROGRAMS = {
-    "daemon": (AWAITS.format(command="tail -f /dev/null &"), "left behind"),
-    "stdin": ("busy()\nsubprocess.run(['grep', 'x'], capture_output=True)  # here", "that it has inherited"),
+    "daemon": (AWAITS.format(command="tail -f /dev/null &"), "left behind", "task"),
+    "stdin": (
+        "busy()\nsubprocess.run(['grep', 'x'], capture_output=True)  # here",
+        "that it has inherited",
+        "limited",
+    ),
     "slow": (AWAITS.format(command="sleep 300"), ""),
     "filter": ("busy()\nsubprocess.run(['grep', 'x'])", ""),
 }
@@ -25,14 +29,15 @@ PROGRAMS = {
 
 @pytest.mark.slow
 def test_a_command_that_inherits_input_or_leaves_a_daemon_holds_up_its_caller(lab):
-    scripts = {name: script(lab, source, name) for name, (source, _) in PROGRAMS.items()}
+    scripts = {name: script(lab, source, name) for name, (source, *_) in PROGRAMS.items()}
     pids = {name: lab.spawn(*command, stdin=subprocess.PIPE).pid for name, (command, _) in scripts.items()}
 
     def is_right(name, seen):
         if words := PROGRAMS[name][1]:
-            return (seen.standstill, seen.location) == ("task", scripts[name][1]) and words in revealed(
-                seen.what
-            )
+            return (seen.standstill, seen.location) == (
+                PROGRAMS[name][2],
+                scripts[name][1],
+            ) and words in revealed(seen.what)
         return seen.doing == "resting" and not seen.deadline
 
     with Watch(pids) as watch:

@@ -71,7 +71,7 @@ TWINS = {
 
 @pytest.mark.parametrize(("line", "goroutines", "suppliers"), TWINS.values(), ids=TWINS)
 def test_a_goroutine_is_stuck_unless_another_could_release_it(line, goroutines, suppliers):
-    assert [one.location for one in stuck_goroutines(goroutines, True)] == [f"job.go:{line}"]
+    assert [one.cause.location for one in stuck_goroutines(goroutines, True)] == [f"job.go:{line}"]
     assert stuck_goroutines(goroutines + suppliers, True) == []
 
 
@@ -92,12 +92,6 @@ def test_waits_that_healthy_programs_have_are_not_stuck(goroutines):
 
 def test_a_wait_for_a_group_from_which_no_goroutine_has_ended_may_only_keep_the_program_alive():
     assert stuck_goroutines([main(GoWait.GROUP, GROUP), TICKER], True, any_has_ended=False) == []
-
-
-def test_it_is_sure_only_if_nothing_but_a_signal_could_wake_the_program():
-    sender, signals = main(GoWait.SEND, JOBS), Goroutine(GoWait.SIGNAL)
-    assert stuck_goroutines([sender, signals], False)[0].sure
-    assert not stuck_goroutines([sender, TICKER], True)[0].sure
 
 
 @pytest.mark.slow

@@ -64,10 +64,10 @@ def test_any_thread_of_go_may_be_the_one_that_is_blocked():
 
 
 def test_a_script_may_wait_for_as_long_as_a_job_of_its_own_goes_on():
-    retrying = Insight("retrying", THEN, "job.sh:3", may_be_slow=True, helpers=(2,))
+    retrying = Insight("retrying", THEN, "job.sh:3", may_be_meant=True, helpers=(2,))
     shell = process(awake(1, wait=child(3)), insight=retrying)
     seen = see(shell, process(parked(2, sleep(999))))
-    assert (seen.standstill, seen.since, seen.location) == ("task", THEN, "job.sh:3")
+    assert (seen.standstill, seen.since, seen.location) == ("limited", THEN, "job.sh:3")
     assert see(shell, process(awake(2))).since is None
 
 

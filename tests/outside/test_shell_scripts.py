@@ -62,6 +62,9 @@ def test_a_loop_that_only_tries_one_thing_retries(source):
         "until ! curl -f $URL; do sleep 1; done",
         'until [ -z "$(pgrep backup)" ]; do sleep 1; done',
         "until curl $URL || [ $waited -gt 600 ]; do sleep 2; waited=$((waited + 2)); done",
+        'until [ "$n" = 500 ]; do n=$((n + 1)); sleep 1; done',
+        "until flock -n 9; do sleep 3; done",
+        "until grep -q FATAL app.log; do sleep 2; done",
         "while kill -0 $pid; do sleep 1; done",
         "while true; do curl -f $URL || exit 1; sleep 1; done",
         "while true; do if curl -f $URL; then echo fine; else break; fi; sleep 1; done",
@@ -76,7 +79,14 @@ def test_a_loop_that_works_watches_or_gives_up_does_not_retry(source):
 
 
 def test_a_script_that_is_cut_short_or_is_no_script_has_no_retries():
-    for text in ('echo "' + "$(a) " * 5000, "(" * 5000, "done } fi ;; \0 do do until", "function"):
+    for text in (
+        'echo "' + "$(a) " * 5000,
+        "(" * 5000,
+        "done } fi ;; \0 do do until",
+        "function",
+        "while a; do " * 9000,
+        "cat <<A\n" * 9000,
+    ):
         assert not any(loop.retries for command in Script(text).commands for loop in command.loops)
 
 
@@ -88,6 +98,9 @@ SCRIPTS = {
     "log": f"touch log; {WARM}tail -f log | grep -q started\necho after",
     "follower": f"touch log; {WARM}tail -f log | grep started\necho after",
     "consumer": "while true; do\n  until cat job; do sleep 0.3; done\n  rm job\ndone",
+    "sensor": "for day in 1 2; do\n  until [ -e $day.csv ]; do sleep 0.3; done\ndone",
+    "sidecar": "tail -f /dev/null &\nuntil [ -e over ]; do sleep 0.3; done\nkill $!",
+    "logger": f"mkfifo lines; {WARM}cat lines\necho ended; rm lines",
     "filter": f"{WARM}grep pattern",
     "reader": f"{WARM}while read -r line; do echo $line; done\necho after",
 }
@@ -103,7 +116,7 @@ def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_s
     def is_right(name, seen):
         if name not in stuck:
             return seen.doing in ("working", "resting")
-        return (seen.standstill, seen.location) == ("task", f"{name}.sh:2") and stuck[name] in revealed(
+        return (seen.standstill, seen.location) == ("limited", f"{name}.sh:2") and stuck[name] in revealed(
             seen.what
         )
 

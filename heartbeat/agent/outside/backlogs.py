@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from heartbeat.agent.outside.snapshot import Backlog
 from heartbeat.agent.outside.sockets import Socket
+from heartbeat.core.model.doing import Standstill
 from heartbeat.core.text import count
 
 _UNANSWERED_FOR = 2.0  # A request that is younger than this is just being served.
@@ -21,9 +22,9 @@ _LEAST_GONE = 5
 _WAKES_ITSELF_WITH = 8  # The bytes that an event loop writes in order to wake itself.
 _LEAST_ABANDONED = 2  # One caller that gave up may have been unusually impatient.
 _LASTING = 30.0  # By then a backlog is overdue, unless its requests may only be slow.
-# Requests pile up if they have come at this many different times, and were still coming this long after the first.
-_LEAST_PILED, _GROWS_FOR = 5, 40.0
-_NEXT_WITHIN = 20.0  # Until then, the next request is expected within this time.
+# Requests pile up if, within the last minute, they have come in this many different seconds and over this long.
+_LEAST_PILED, _GROWS_FOR = 20, 40.0
+_MINUTE = 60.0
 _LONGEST_HOLD = 600.0  # A request that took longer was no long poll, and sets no example.
 
 Sockets = Mapping[str, Socket]  # By the text of their descriptors' links.
@@ -152,6 +153,7 @@ class HeldRequests:
         self._asked_at: dict[Hashable, float] = {}
         self._longest_hold = 0.0  # Of the requests that have been released.
         self._first_look = math.inf
+        self._piled = False
 
     def note(self, accepted: Sockets, now: float) -> Backlog | None:
         """A backlog if the requests pile up."""
@@ -170,11 +172,14 @@ class HeldRequests:
         too_long = [at for at in times if now - at > 2 * self._longest_hold]
         answered_at = now - _last_answer_ago(accepted)
         self.doubtful = tuple(at for at in too_long if at > answered_at - _UNANSWERED_FOR)
-        if len({int(at - times[0]) for at in times}) < _LEAST_PILED or len(too_long) < _LEAST_ABANDONED:
+        recent = {int(now - at) for at in times if now - at <= _MINUTE}
+        grows = len(recent) >= _LEAST_PILED and max(recent) - min(recent) >= _GROWS_FOR
+        self._piled = (self._piled or grows) and len(too_long) >= _LEAST_PILED
+        if not self._piled:
             return None
-        # Long polls of many ages look like a pile at first sight, so only what we have watched counts.
-        since = max(too_long[_LEAST_ABANDONED - 1], self._first_look)
-        if times[-1] < min(now - _NEXT_WITHIN, since + _GROWS_FOR):
-            return None
+        # Callers that wait contentedly fit a healthy server for any length of time, so that is never confirmed.
+        gave_up = sum(one.abandoned for _, one in held) >= _LEAST_ABANDONED
         what = f"requests to {held[0][1].door} pile up, and are not answered"
-        return Backlog(what, since, sure=False, may_be_slow=True)
+        # Long polls of many ages look like a pile at first sight, so only the time that we have watched counts.
+        since = max(too_long[1], self._first_look)
+        return Backlog(what, since, sure=False, standstill=Standstill.TASK if gave_up else Standstill.LIMITED)

@@ -19,6 +19,8 @@ _TERMINAL = re.compile(r"/dev/(?:pts/|tty|ptmx|console)")
 _IN_A_FIFO = re.compile(r"pipe|fifo|partner|poll|select")
 _MOST_LINKS = 50_000  # Descriptors that one search of the host reads.
 _MOST_STRANGERS = 8
+# Of Redis, beanstalkd, Gearman, AMQP, MQTT, NATS and STOMP. Whoever asks there may be waiting for its next job.
+_BROKERS_PORTS = (":6379", ":11300", ":4730", ":5672", ":1883", ":4222", ":61613")
 _IDLE_TICK = 8.0  # Node's collector may wake its event loop this often, when the program has nothing to do.
 _FEW_ENDS = 8  # An event loop that waits on more has other business than the output of one command.
 
@@ -153,7 +155,7 @@ class Holders:
         if found.peer and not holders:
             holders = self._search(peer, search and (writing or found.spoke_last) and not accepted)
         name = f"the peer {found.remote}" if found.remote else "a socket"
-        asked = found.spoke_last or found.connecting
+        asked = found.connecting or (found.spoke_last and not found.remote.endswith(_BROKERS_PORTS))
         silent_for = min(found.sent_ago, found.received_ago)
         untaken_for = self._untaken_for(pid, found.peer) if writing and search else 0.0
         end = End(

@@ -17,6 +17,7 @@ from heartbeat.agent.outside.source.lines import SourceLines
 from heartbeat.agent.outside.subjects import Subject
 from heartbeat.agent.outside.system_calls import registered
 from heartbeat.agent.supervise.process_tree import helpers
+from heartbeat.core.model.doing import Standstill
 from heartbeat.core.text import printable
 
 MOST_PROCESSES = 256  # Of one worker.
@@ -28,6 +29,16 @@ _NOWHERE = Place()
 _FRESH_FOR = 12.0
 # These programs answer with write(2), so the kernel counts their answers. It does not count those of send(2).
 _ANSWER_BY_WRITE = ("node", "nodejs")
+_BROKERS = (
+    "redis-server",
+    "valkey-server",
+    "beanstalkd",
+    "gearmand",
+    "mosquitto",
+    "etcd",
+    "consul",
+    "beam.smp",
+)
 
 
 class Family:
@@ -196,6 +207,10 @@ class Reader:
         counted = all(os.path.basename(one.program) in _ANSWER_BY_WRITE for one in each)
         written = _written_by(each) if counted and each else None
         family.backlog = family.backlogs.note(every, watched, attended, consumed, now, written)
+        # The stacks of a Python server tell more than callers that still wait, and a broker is meant to hold them.
+        holds = (self.stacks[one.pid].python or one.stat.name in _BROKERS for one in each)
+        if family.backlog and family.backlog.standstill is Standstill.LIMITED and any(holds):
+            family.backlog = None
         family.behind = {one.pid for one in each}
 
     def _keep_strangers(self, watched: Mapping[int, FollowedProcess], now: float) -> None:

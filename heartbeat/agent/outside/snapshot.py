@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from heartbeat.core.model.doing import Standstill
 from heartbeat.core.text import private
 
 # Bytes a second that count as traffic. Reading what is already in memory is cheap, so that takes more.
@@ -313,7 +314,9 @@ class Backlog(Struct, frozen=True):
     what: str  # "2 connections to port 8000 not accepted"
     since: float
     sure: bool = True  # False if work that is merely slow would leave the same trace.
-    may_be_slow: bool = False  # The requests have been taken, and may be long polls.
+    standstill: Standstill = (
+        Standstill.BACKLOG
+    )  # Another kind if the requests were taken, and may be long polls.
 
 
 class Insight(Struct, frozen=True):
@@ -322,7 +325,9 @@ class Insight(Struct, frozen=True):
     what: str = ""  # How it is stuck, if it is. It follows "it is".
     since: float | None = None  # None if it is not stuck.
     location: str = ""
-    may_be_slow: bool = False  # A wait that ends well would look the same.
+    may_be_meant: bool = (
+        False  # A healthy program may wait so for any length of time, so it is never confirmed.
+    )
     helpers: tuple[int, ...] = ()  # The processes whose work would explain the wait.
     for_input: bool = False  # It is also explained if one of those is waiting for work.
     in_step: bool = False  # The script waits for a command that is meant to end.

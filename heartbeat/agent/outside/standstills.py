@@ -77,7 +77,7 @@ def holding_up(worker: Worker, own: Sighting, waiting: Sighting) -> Sighting:
 def backlog_or_stuck(worker: Worker) -> Sighting | None:
     """Bytes that wait for a moment in one process must not hide a thread that has long been stuck in another."""
     backlog = _backlog(worker)
-    if backlog and backlog.standstill is not Standstill.TASK and _due_at(backlog) <= worker.snapshot.now:
+    if backlog and backlog.standstill is Standstill.BACKLOG and _due_at(backlog) <= worker.snapshot.now:
         return backlog
     stuck, inferred = _stuck(worker), forsaken(worker)
     if stuck and inferred and _due_at(stuck) <= _due_at(inferred) + _SAME_STANDSTILL:
@@ -122,8 +122,8 @@ def _backlog(worker: Worker) -> Sighting | None:
         what=f"work waits: {private(backlog.what)}",
         location=stuck[0].location if stuck else "",
         since=backlog.since,
-        deadline=worker.patience.alone if backlog.may_be_slow else deadline,
-        standstill=Standstill.TASK if backlog.may_be_slow else Standstill.BACKLOG,
+        deadline=deadline if backlog.standstill is Standstill.BACKLOG else worker.patience.alone,
+        standstill=backlog.standstill,
     )
 
 
@@ -155,13 +155,14 @@ def _stuck(worker: Worker) -> Sighting | None:
     rests = blamed.reading.mode is Mode.ASLEEP or blamed.reading.starved  # That alone would not be a fault.
     # One task that hangs may only be slow, and so may an answer. The program's own loop has nothing else to do.
     slow = any(n.reading.reply or (n.thread.place and n.thread.place.in_task) for n in (node, blamed))
+    meant = any(n.process.insight and n.process.insight.may_be_meant for n in (node, blamed))
     return Sighting(
         doing=Doing.STILL,
         what=worker.tell(blamed) + (f", and {worker.tell(node)}" if rests and blamed is not node else ""),
         location=blamed.location or node.location or caller,
         since=since,
         deadline=deadline,
-        standstill=Standstill.TASK if slow else Standstill.LOOP,
+        standstill=Standstill.LIMITED if meant else Standstill.TASK if slow else Standstill.LOOP,
     )
 
 

@@ -192,7 +192,7 @@ class OutsideView:
                 continue
             family = self._reader.families.get(subject.incarnation)
             backlog = family.backlog if family and not subject.lockstep else None
-            if backlog and not backlog.may_be_slow and now - backlog.since >= _CALM_EVERY:
+            if backlog and backlog.standstill is Standstill.BACKLOG and now - backlog.since >= _CALM_EVERY:
                 close.add(subject.incarnation)
             if subject.lockstep and seen.since is not None and seen.seen_at - seen.since >= _SETTLE:
                 stood.add(subject.group)

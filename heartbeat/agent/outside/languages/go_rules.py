@@ -54,8 +54,7 @@ class Goroutine(NamedTuple):
 class Stuck(NamedTuple):
     first: Goroutine  # The one that shows that the program is stuck.
     what: str
-    location: str
-    sure: bool  # Nothing is left that could wake the program, other than a signal.
+    cause: Goroutine  # The one whose line says most.
 
 
 def stuck_goroutines(
@@ -63,7 +62,6 @@ def stuck_goroutines(
 ) -> list[Stuck]:
     """`has_timers` says that some timer of the program is set, which the kernel shows."""
     blocked = _unsupplied(_by_intent(goroutines, any_has_ended), has_timers)
-    sure = not has_timers and all(one.wait in (*_BLOCKED, GoWait.SIGNAL) for one in goroutines)
     found = []
     for one in blocked:
         if one.is_main:
@@ -74,9 +72,9 @@ def stuck_goroutines(
                 if cause is one
                 else f"{one.wait} at {one.location}, and {_tell(cause, blocked)}"
             )
-            found.append(Stuck(one, what, cause.location, sure))
-        elif one.location and _counts_by_itself(one) and all(o.location != one.location for o in found):
-            found.append(Stuck(one, f"held up, since {_tell(one, blocked)}", one.location, sure=False))
+            found.append(Stuck(one, what, cause))
+        elif one.location and _counts_by_itself(one) and all(o.cause.location != one.location for o in found):
+            found.append(Stuck(one, f"held up, since {_tell(one, blocked)}", one))
     return found
 
 

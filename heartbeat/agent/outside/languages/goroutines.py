@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.languages.executables import Executable, Memory, memory_of, words_of
-from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, stuck_goroutines
+from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, Stuck, stuck_goroutines
 from heartbeat.agent.outside.languages.go_tables import GoFrame, GoTables
 from heartbeat.agent.outside.snapshot import Call, Insight
 from heartbeat.core.text import printable
@@ -66,6 +66,7 @@ _OBJECT = 128  # So many bytes after a pointer are taken to be the object that i
 _HEAP = 2**36
 _READ_EVERY = 4.0
 _GOES_ON_WITHIN = 30.0
+_HOLDS_FOR = 15.0
 
 
 class _Stack(NamedTuple):
@@ -88,6 +89,7 @@ class Goroutines:
         self._goroutines: list[Goroutine] = []
         self._read_at = 0.0
         self._any_has_ended = False
+        self._last: tuple[Stuck | None, float] = None, 0.0  # The last finding, and when it was made.
         self._came_back: set[int] = set()  # The goroutines that have seemed stuck, and have gone on.
         self._stuck_since: dict[tuple[int, int], float] = {}
 
@@ -118,10 +120,15 @@ class Goroutines:
             for one in found
             if one.first.key[0] not in self._came_back or now - since[one.first.key] > _GOES_ON_WITHIN
         ]
-        if not found:
+        if found:
+            self._last = min(found, key=lambda one: (since[one.first.key], not one.first.is_main)), now
+        # One reading may catch a bystander while it runs, when it could do anything. That does not end a standstill.
+        stuck, found_at = self._last
+        if not (stuck and stuck.first.key in self._stuck_since and now - found_at < _HOLDS_FOR):
             return Insight(wakes=any(one.wait is GoWait.TIMER for one in self._goroutines))
-        stuck = min(found, key=lambda one: (since[one.first.key], not one.first.is_main))
-        return Insight(stuck.what, since[stuck.first.key], stuck.location, may_be_slow=not stuck.sure)
+        # Our search for who knows a channel is bounded. So while timers run, news may yet come in a way that we missed.
+        may_be_meant = has_timers and stuck.cause.wait in (GoWait.RECEIVE, GoWait.GROUP)
+        return Insight(stuck.what, since[stuck.first.key], stuck.cause.location, may_be_meant)
 
     def _find_list(self, memory: Memory) -> int:
         """The address of the runtime's list of all goroutines, which in a stripped program has no name.
@@ -135,9 +142,8 @@ class Goroutines:
 
         start, _, size = self._globals[1]
         words = words_of(memory(start, min(size, _LARGEST_GLOBALS)))
-        for at, (items, length, capacity) in enumerate(zip(words, words[1:], words[2:], strict=False)):
-            is_a_slice = items > _LARGEST_STACK and 2 <= length <= capacity <= 2 * length
-            if is_a_slice and sum(map(is_a_record, words_of(memory(items, 16)))) == 2:
+        for at, (items, _) in _slices(words, range(_LARGEST_STACK, 2**47)).items():
+            if sum(map(is_a_record, words_of(memory(items, 16)))) == 2:
                 return start + 8 * at
         raise LookupError("no list of goroutines was found")
 
@@ -190,9 +196,9 @@ class Goroutines:
         objects: dict[int, tuple[int, ...]] = {}
         # A publisher reaches a subscriber's channel through a map and a slice. Going so deep also finds chance paths,
         # which hide real hangs, so it is done only where the main goroutine may be such a subscriber.
-        depth = 3 if any(one.is_main and one.wait is GoWait.RECEIVE for one, _ in stacks) else 1
+        subscribes = any(one.is_main and one.wait is GoWait.RECEIVE for one, _ in stacks)
 
-        def known_by(words: Sequence[int]) -> frozenset[int] | None:
+        def known_by(words: Sequence[int], depth: int) -> frozenset[int] | None:
             pointers = nearest = set(words)
             for _ in range(depth):
                 nearest = {word for word in nearest if word in heap and not word % 8}
@@ -208,6 +214,9 @@ class Goroutines:
                 one for p, one in near if one == p or (one < p + _OBJECT and one not in channels)
             )
 
+        # The subscribers may also be in a global slice.
+        for items, length in _slices(words_of(variables) if subscribes else (), heap).values():
+            in_globals.update(words_of(memory(items, min(8 * length, _LARGEST_STACK))))
         signals = any(stack.goroutine.wait is GoWait.SIGNAL for stack in stacks)
         found = []
         for one, words in stacks:
@@ -217,7 +226,7 @@ class Goroutines:
                 and _channel(one.awaited, memory)[1] == _SIZE_OF_A_SIGNAL
             ):
                 one = one._replace(wait=GoWait.SIGNAL)
-            knows = known_by(words) if awaited and one.functions else one.knows
+            knows = known_by(words, 3 if subscribes else 1) if awaited and one.functions else one.knows
             is_global = one.awaited in in_globals or one.awaited in self._image
             found.append(one._replace(knows=knows, is_global=is_global))
         return found
@@ -245,6 +254,16 @@ def _describe(frames: Sequence[GoFrame], arguments: Sequence[int], memory: Memor
         handles_request="net/http.(*conn).serve" in names,
         in_library=not own,
     )
+
+
+def _slices(words: Sequence[int], within: range) -> dict[int, tuple[int, int]]:
+    """By their place among the words: the address of the items, and the length, of all that look like slices."""
+    triples = enumerate(zip(words, words[1:], words[2:], strict=False))
+    return {
+        at: (items, length)
+        for at, (items, length, room) in triples
+        if 0 < length <= room < 2**20 and items in within
+    }
 
 
 def _channel(address: int, memory: Memory) -> tuple[int, int]:

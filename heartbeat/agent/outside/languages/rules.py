@@ -83,7 +83,7 @@ def _stuck(insight: Insight) -> Reading:
         insight.what,
         insight.helpers,
         well_if=ON_THE_MOVE | {Mode.RESTS} if insight.for_input else ON_THE_MOVE,
-        reply=insight.may_be_slow,
+        reply=True,
         since=insight.since,
         location=insight.location,
     )

@@ -4,7 +4,7 @@
 - In the middle of its work it waits for input: at a prompt, on a named pipe, or on the script's own standard input,
   as `grep PATTERN $FILE` does if the variable is empty. To the kernel that is a filter with nothing to do.
 
-Each may also be a slow wait that ends well, so none is confirmed early.
+A script may also mean to wait so, and for any length of time. So these standstills are shown, but never confirmed.
 """
 
 import contextlib
@@ -44,28 +44,24 @@ class _Retries:
     loop: Loop
     since: float
     pause: float
-    has_succeeded: bool = False  # It has been left and entered again.
     # The shell's count of reads and writes, with those of its ended children, at the last pause.
     calls: int = 0
     counted_at: float = 0.0
     calls_of_a_try: int = 0
 
     def is_suspect(self, now: float) -> bool:
-        patient = self.has_succeeded or self.pause > _SHORT_PAUSE
-        return not patient or now - self.since > _LEAST_TRIES * max(self.pause, 1.0)
+        return self.pause <= _SHORT_PAUSE or now - self.since > _LEAST_TRIES * self.pause
 
-    def count(self, calls: int, now: float) -> None:
-        """Begin anew if the script has left the loop and entered it again between two looks.
+    def has_left(self, calls: int, now: float) -> bool:
+        """Whether the script has left the loop and entered it again since the last count.
 
         Tries that fail alike make the same number of reads and writes. So a count that is no multiple of that number
         shows that something else has run.
         """
-        made = calls - self.calls
-        if self.counted_at and made > 0:
-            self.calls_of_a_try = math.gcd(self.calls_of_a_try, made)
-            if made / self.calls_of_a_try > (now - self.counted_at) / self.pause + 2:
-                self.since, self.calls_of_a_try, self.has_succeeded = now, 0, True
+        made, seconds = calls - self.calls if self.counted_at else 0, now - self.counted_at
         self.calls, self.counted_at = calls, now
+        self.calls_of_a_try = math.gcd(self.calls_of_a_try, made)
+        return made > 0 and made / self.calls_of_a_try > seconds / self.pause + 2
 
 
 class FollowedScript:
@@ -82,6 +78,9 @@ class FollowedScript:
         self._command: Command | None = None
         self._read_at = self._paused_at = -math.inf
         self._retries: _Retries | None = None
+        self._ended: set[Loop] = (
+            set()
+        )  # The waits that have been seen to end. Those are how the script rests.
 
     def insight(self, family: Sequence[FollowedProcess], now: float) -> Insight | None:
         shell = self._process
@@ -129,18 +128,22 @@ class FollowedScript:
         pause = _pause_of(child) if loop and child and command.name == "sleep" else 0.0
         long_try = not pause and child and now - max(child.born_at, self._paused_at) > _LONGEST_TRY
         if self._retries and (self._retries.loop is not loop or long_try):
+            self._ended.add(self._retries.loop)
             self._retries = None
         if not (loop and child and pause):
             return
         around = self._loops_around(command)
-        if any(outer.is_endless for outer in around):
+        for_the_next_file = len(around) > 1 and loop.watches_files
+        if loop in self._ended or for_the_next_file or any(outer.is_endless for outer in around):
             return  # Waiting for something to turn up is how such a script rests.
         self._retries, self._paused_at = self._retries or _Retries(loop, now, pause), now
         self._retries.pause = pause
         if len(around) > 1 or len(self._script.calls(command)) > 1:
             usage = procfs.with_io(Usage(), self._process.folder)
-            if procfs.stat(child.folder):  # The pause has not ended, so that count is of whole tries.
-                self._retries.count(int(usage.reads + usage.writes), now)
+            # The count is of whole tries only if the pause has not ended meanwhile.
+            if procfs.stat(child.folder) and self._retries.has_left(int(usage.reads + usage.writes), now):
+                self._ended.add(loop)
+                self._retries = None
 
     def _loops_around(self, command: Command) -> list[Loop]:
         return [loop for one in (command, *self._script.calls(command)) for loop in one.loops]
@@ -164,8 +167,9 @@ class FollowedScript:
             f"retrying {private(printable(tried.text, 60))} without success",
             retries.since,
             self._location(tried),
-            may_be_slow=True,
+            may_be_meant=True,
             helpers=tuple(one.pid for one in others),
+            for_input=retries.loop.watches_files,  # Beside an idle server, it waits for the sign to stop that.
         )
 
     def _is_a_step(self, command: Command) -> bool:
@@ -186,9 +190,15 @@ class FollowedScript:
             what = f"waiting for a line that does not come, in {private(printable(awaits_a_line[0], 60))}"
             # While the log grows, whoever writes it is at work. The youngest child is the `grep` that reads it.
             since = max((thread.ran_at for thread in children[0].threads.values()), default=main.ran_at)
-            return Insight(what, since, self._location(command), may_be_slow=True, helpers=others)
+            return Insight(what, since, self._location(command), may_be_meant=True, helpers=others)
         for reader in on_the_line:
             if end := _awaited_input(reader, shell):
+                if (
+                    end.thing is Thing.FIFO
+                    and reader is not shell
+                    and not (command.work_follows or command.loops)
+                ):
+                    return None  # A logger, such as `cat log.pipe`, is the script's whole job.
                 source = end.shown if end.thing in (Thing.FIFO, Thing.TERMINAL) else "its standard input"
                 name = private(printable(reader.stat.name, 32))
                 who = "" if reader is shell else f"for {name}, which is waiting "
@@ -196,7 +206,7 @@ class FollowedScript:
                     f"waiting {who}for input from {source}",
                     max(reader.threads[reader.pid].ran_at, main.ran_at),
                     self._location(command),
-                    may_be_slow=True,
+                    may_be_meant=True,
                     helpers=() if end.thing is Thing.TERMINAL else others,
                     for_input=True,
                 )
@@ -221,7 +231,7 @@ def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedPr
             return None
         what = f"reading {end.shown if end.thing is Thing.TERMINAL else 'the input that it has inherited'}"
         feeders = tuple(pid for pid in end.holders if pid in by_pid)
-        return Insight(what, thread.ran_at, may_be_slow=True, helpers=feeders, for_input=True)
+        return Insight(what, thread.ran_at, may_be_meant=True, helpers=feeders, for_input=True)
     # In another language we cannot see what the caller waits for. A helper that it keeps for later looks the same,
     # so this must be the only child of a program that is no server, and whose earlier commands have ended.
     in_turn = (
@@ -234,9 +244,7 @@ def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedPr
         1
     ) != caller.descriptors.get(1)
     if in_turn and fed_by_caller and own_output and not (runs_python(caller) or runs_python(command)):
-        return Insight(
-            "waiting for input that its caller neither sends nor ends", thread.ran_at, may_be_slow=True
-        )
+        return Insight("waiting for input that its caller neither sends nor ends", thread.ran_at)
     return None
 
 

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 _TOKEN = re.compile(
-    r"""(?P<skipped>\\\n|[ \t]+|\#[^\n]*|<<-?[ ]*['"]?(?P<mark>[A-Za-z_]\w*)['"]?.*?\n\t*(?P=mark)$)
+    r"""(?P<skipped>\\\n|[ \t]+|\#[^\n]*|<<-?[ ]*['"]?(?P<mark>[A-Za-z_]\w*+)['"]?.*?(?:\n\t*+(?P=mark)$|\Z))
     |(?P<end>&&|\|\||[;|\n]|&(?!>)|\(\)|[{}](?=\s|$))
     |(?P<word>(?:\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*+"|\$?\((?:[^()]|\([^()]*\))++\)|[<>]&|&>|[^\s;&|()'"\\])+)""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
@@ -24,18 +25,20 @@ _IDLE = re.compile(
 )
 _BRACKETS = ("[", "[[", "test")
 _COMPARES = re.compile(r"-(?:[lg][te]|eq|ne)\b|\(\([^()]*[<>]")
-_COUNTS = re.compile(r"\(\(|\+=|\b(?:let|expr|SECONDS)\b")
+_COUNTS = re.compile(r"\(\(|\+=|\b(?:let|expr)\b")
+_NAMES = re.compile(r"[A-Za-z_]\w*")
 # The condition of a `while` that says "not yet", or that another holds a lock.
 _NOT_YET = re.compile(
     r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
 )
-# A script may wait for as long as it likes to be told to stop, for a job or a process to end, or for a time of day.
+# A script may wait for as long as it likes to be told to stop, for a job or a process to end, for a time of day, for a
+# failure on which it is to act, or as a standby for a lock that a living process holds.
 _UNHURRIED = re.compile(
-    r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress"
-    r"|\b(?:pgrep|pidof|ps|kill|jobs|squeue|qstat|date)\b",
+    r"stop|shut_?down|quit|terminat|done|complete|finish|succe|pending|progress|halt|exit|fatal|(?<!show-)error"
+    r"|\b(?:pgrep|pidof|ps|kill|jobs|squeue|qstat|date|flock|SECONDS)\b",
     re.IGNORECASE,
 )
-_MOST_CALLS_DEEP = 3
+_MOST_CALLS_DEEP, _MOST_LOOPS_DEEP = 3, 16
 
 
 @dataclass(eq=False)
@@ -47,16 +50,30 @@ class Loop:
     @property
     def is_endless(self) -> bool:
         """Whether it may be meant to go on for as long as the script does, as `while true` and `while read` are."""
+        if self.keyword == "for":
+            return any(re.match(r"\(\([^;]*;\s*;", command.text) for command in self.condition)
         counts = any(_COMPARES.search(command.text) for command in self.condition)
-        return self.keyword in ("while", "until") and not (counts or self.retries)
+        return not (counts or self.retries)
+
+    @property
+    def watches_files(self) -> bool:
+        """Whether what it tries is only a look at a file or a variable, and no request to a service."""
+        tests = [*self.condition, *(command for command in self.body if command.is_test)]
+        return all(
+            c.name in (*_BRACKETS, "grep", "ls", "cat", "true", ":") and "$(" not in c.text for c in tests
+        )
 
     @cached_property
     def retries(self) -> bool:
         """Whether it does nothing but try one thing until that succeeds, with no limit."""
         tests = " ".join(command.text for command in (*self.condition, *(c for c in self.body if c.is_test)))
-        limited = _COMPARES.search(tests) and any(
-            _COUNTS.search(c.text) for c in (*self.condition, *self.body)
-        )
+        counted = {
+            name
+            for c in (*self.condition, *self.body)
+            if _COUNTS.search(c.text)
+            for name in _NAMES.findall(c.text)
+        }
+        limited = not counted.isdisjoint(_NAMES.findall(tests))
         if self.keyword == "for" or not self.condition or limited or _UNHURRIED.search(tests):
             return False
         first = self.condition[0]
@@ -90,6 +107,7 @@ class Command:
     function: str
     is_test: bool = False  # Whether it succeeds decides what comes next.
     is_last: bool = False  # Of its function, or of the script.
+    work_follows: bool = False  # Some later command of those does more than to print, tidy up or exit.
 
     @cached_property
     def name(self) -> str:
@@ -106,6 +124,10 @@ class Script:
             )
             command.is_test = bool(decides)
             command.is_last = following is None or following.function != command.function
+
+        for command, following in reversed(list(pairwise(self.commands))):
+            tidies = _IDLE.match(following.text.split()[0]) or following.name in ("rm", "kill", "wait")
+            command.work_follows = not command.is_last and (following.work_follows or not tidies)
 
     def calls(self, command: Command) -> list[Command]:
         """The commands that call its function, directly or not."""
@@ -125,6 +147,8 @@ def _commands(text: str) -> Iterator[Command]:
     defined = ""
     after: list[str] = []
     for line, words, end in _statements(text):
+        if len(loops) > _MOST_LOOPS_DEEP:
+            return
         while words and words[0] in _KEYWORDS:
             after.append(keyword := words.pop(0))
             if keyword in _LOOPS:
