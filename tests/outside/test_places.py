@@ -105,9 +105,10 @@ def test_what_the_source_says_of_a_line(source, true):
     lines = textwrap.dedent(source).splitlines()
     number = next(n for n, line in enumerate(lines, 1) if line.endswith("# here"))
     found = line_of(source.encode(), number)
-    assert {name for name, value in found._asdict().items() if value is True} - {"can_end"} == set(
-        true.split()
-    )
+    assert {name for name, value in found._asdict().items() if value is True} - {
+        "can_end",
+        "work_follows",
+    } == set(true.split())
     assert found.text == lines[number - 1].removesuffix("# here")
 
 

@@ -63,7 +63,9 @@ def seen(program, *others, well=False):
             threads.append(awake(id, place, wait=sleep(1), last_place=place, circling=circling))
         else:
             place = replace(place, joined=2 * (kind == "join"))
-            threads.append(parked(id, LISTENS if kind == "accept" else FUTEX, place, last_place=place))
+            threads.append(
+                parked(id, LISTENS if kind == "accept" else FUTEX, place, last_place=place, active=True)
+            )
     if tasks:
         threads.append(awake(1, at(1, Spot.LOOP), wait=Wait(Call.EVENTS, timeout=1.0), tasks=tuple(tasks)))
     return see(process(*sorted([*threads, *others], key=lambda thread: thread.id), self_contained=True))
@@ -174,7 +176,7 @@ SUPPLIER_GONE = {
     """,
     "an order to stop that comes after the join": """
         stop = threading.Event()
-        def monitor():
+        def keepalive():
             while not stop.is_set():
                 acme.report()
                 time.sleep(1)  # joined: sleep
@@ -264,7 +266,15 @@ def test_a_thread_that_was_told_to_stop_may_not_rest(before):
 
 
 @pytest.mark.parametrize(
-    "before", ["go.set()", "timer.cancel()", "stop.set(); server.start()", "if once: stop.set()"]
+    "before",
+    [
+        "go.set()",
+        "timer.cancel()",
+        "stop.set(); server.start()",
+        "if once: stop.set()",
+        "running = False",
+        "class Bot: running = False",
+    ],
 )
 def test_a_thread_that_was_not_told_to_stop_may_rest(before):
     assert seen(SHUTDOWN.format(before=before)).since is None
@@ -307,14 +317,14 @@ WELL = {
             time.sleep(1)  # main: sleep
     """,
     "Ctrl-C gives the order to stop": """
-        stop = threading.Event()
+        halt = threading.Event()
         def monitor():
-            while not stop.is_set():
+            while not halt.is_set():
                 time.sleep(1)  # joined: sleep
         try:
             watcher.join()  # main: join
         except KeyboardInterrupt:
-            stop.set()
+            halt.set()
     """,
     "a thread that was told to stop works off its queue": """
         jobs = queue.Queue()
@@ -334,6 +344,45 @@ WELL = {
                 pass
         stop.set()
         consumer.join()  # main: join
+    """,
+    "a thread that does real work is joined, and would be stopped afterwards": """
+        stop = threading.Event()
+        def poll():
+            while not stop.is_set():
+                os.listdir(".")
+                time.sleep(1)  # joined: sleep
+        poller.join()  # main: join
+        stop.set()
+    """,
+    "the main thread stays alive on an event beside a server": """
+        done = threading.Event()
+        def serve():
+            listener.accept()  # thread: accept
+        def close():
+            done.set()
+        done.wait()  # main: event
+        listener.close()
+    """,
+    "an idle helper is joined before a thread that works for ever": """
+        mails = queue.Queue()
+        def mail():
+            while True:
+                print(mails.get())  # joined: get
+        def work():
+            while True:
+                os.listdir(".")
+                time.sleep(1)  # thread: sleep
+        mails.put("started")
+        for thread in threads:
+            thread.join()  # main: join
+    """,
+    "a handler of the log fills the queue": """
+        records = queue.Queue()
+        class Handler(logging.Handler):
+            def emit(self, record):
+                records.put(record)
+        while True:
+            records.get()  # main: get
     """,
     "a task's wait has a time limit": """
         async def load():

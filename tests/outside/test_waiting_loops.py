@@ -9,7 +9,7 @@ from heartbeat.agent.outside.python.places import place_of
 from heartbeat.agent.outside.snapshot import Circling, Loop, Place
 from heartbeat.agent.outside.source.lines import line_of
 from heartbeat.core.model.stacks import Frame, Thread
-from tests.outside.snapshots import BUSY, THEN, at, awake, process, see, sleep
+from tests.outside.snapshots import BUSY, LISTENS, THEN, at, awake, parked, process, see, sleep
 
 
 def loop_in(source):
@@ -48,6 +48,8 @@ def test_a_loop_that_only_asks_or_retries_is_a_wait(head):
         "while True:\n  rows = fetch_rows()\n  if not rows: break",
         "while True:\n  data = link.read(99)\n  if data: pass\n  else: break",
         "while os.getppid() == parent:",
+        "while os.path.exists('app.pid'):",
+        "while True:\n  try:\n    fcntl.flock(file, fcntl.LOCK_NB); break\n  except OSError:\n    pass",
         "while not simulation.step():",
         "while read_temperature() < 80:",
         "while stream.is_active():",
@@ -160,3 +162,4 @@ def test_a_poll_is_a_stall_that_is_never_confirmed_and_none_if_something_works_f
     assert see(process(polls(1)), process(awake(2, usage=BUSY))).since is None
     assert see(process(polls(1), awake(2, at(9), wait=sleep(1)))).since is None
     assert see(process(awake(1, at(9), BUSY), polls(2))).since is None
+    assert see(process(polls(1), parked(2, LISTENS, at(9)))).since is None

@@ -113,7 +113,7 @@ def _event_loop(node: Node, place: Place) -> Party:
     """The loop itself runs callbacks. When `asyncio.run` ends, it cancels the tasks that are left and waits."""
     loop = Party(node, Place(spot=Spot.LOOP), Ahead(calls_out=True), moves=False)
     if place.stopping and place.spot is Spot.LOOP:
-        loop.place, loop.joins, loop.what = place, True, "waiting for the tasks that it has cancelled"
+        loop.place, loop.joins, loop.what = place, True, "waiting for the tasks that it has told to stop"
         loop.since = min(task.since for task in node.thread.tasks)
     return loop
 

@@ -214,7 +214,7 @@ class Ahead(NamedTuple):
     files: frozenset[str] = frozenset()  # Those of its own frames.
     calls_out: bool = False  # It calls code that we have not read.
     endless: bool = False  # It is in a loop that has no way out.
-    only_ticks: bool = False  # Its loop is meant to go on for ever and acts on nothing, like a heartbeat.
+    only_ticks: bool = False  # Its loop is a heartbeat, or does nothing but log.
 
     def may_meet(self, need: Need) -> bool:
         same_file = self.files <= {need.file}
@@ -271,6 +271,7 @@ class Place(Struct, frozen=True, kw_only=True):
     need: Need | None = None  # What would end its wait on an event, a queue or a future.
     ahead: Ahead | None = None  # None if that is not known, so that it may do anything.
     loop: Loop | None = None
+    work_follows: bool = False  # Its line is followed by more than logging and cleaning up.
     joins: bool = False  # It waits for other threads or tasks of its process to end.
     joined: int = 0  # The thread that it waits for, if that is known.
     stopping: bool = False  # It has told those that it waits for to stop.

@@ -77,40 +77,65 @@ class _Scene:
     def loops_in_vain(self) -> Iterator[_Finding]:
         """The loops that spin, or that ask the world outside. Any work in the worker may be what those wait for."""
         # A command that a loop starts in each round is neither parked nor past its start.
-        steady = (party for party in self._parties if party.node.thread.parked or party.node.process.active)
-        is_helped = any(party.moves and not (party.only_ticks or _only_waits(party)) for party in steady)
+        steady = [party for party in self._parties if party.node.thread.parked or party.node.process.active]
+        is_helped = any(map(_works, steady))
         needed = {self._lead, *(self._awaited.get(self._lead, ()) if self._lead else ())}
         needed.update(self._parties if self._lead_does_nothing() else ())
         for party in self._parties:
-            if party.circling and (loop := party.circling.loop).only_waits and not loop.need:
-                if (loop.spins and loop.carried) or (
-                    (party in needed or party.place.in_task) and not is_helped
-                ):
-                    yield party.circling.since, [party]
+            if not (party.circling and (loop := party.circling.loop).only_waits and not loop.need):
+                continue
+            # Beside a server, a main thread polls in order to stay alive.
+            stays_alive = party is self._lead and not loop.retries and any(map(_serves, steady))
+            is_needed = party in needed or party.place.in_task
+            if not _asks_outside(party) or (is_needed and not (is_helped or stays_alive)):
+                yield party.circling.since, [party]
 
     def _explain(self, party: Party) -> list[Party]:
         """The party and its counterpart, if it is stuck and that matters. A thread that was left behind does not."""
         # At exit, and in `gather`, all must finish. So one that never will is enough.
         joiners = (one for one, awaited in self._awaited.items() if party in awaited)
         joiner = next((one for one in joiners if one.place.exiting or one.is_task), None)
-        if party in self._live and _consumer(party) in self._unmet:
-            return [party]
         if party in self._live:
-            return [party, joiner] if joiner and self._will_never_end(party, joiner) else []
+            if _consumer(party) in self._unmet:
+                return [party]
+            return [party, joiner] if joiner and self._is_left_over(party, joiner) else []
+        behind = sorted(
+            (one for one in self._awaited.get(party, ()) if one.location), key=lambda p: p.only_ticks
+        )
+        if self._may_be_meant(party, behind) and any(_works(one) or _serves(one) for one in self._live):
+            return []
         is_needed = party.place.in_task or party.is_task or self._lead_does_nothing()
         if party is self._lead or (is_needed and party.location and not (party.is_idle or party.circling)):
-            behind = sorted(
-                (one for one in self._awaited.get(party, ()) if one.location), key=lambda p: p.only_ticks
-            )
             return [party, *behind[:1]] if party.location else [*behind[:1], party]
         return [party, joiner] if joiner and party.need and not party.circling else []
 
-    def _will_never_end(self, party: Party, joiner: Party) -> bool:
-        # A script may start its threads and end. One that ends after work of its own did not mean to leave a heartbeat.
-        has_finished = joiner.place.exiting and joiner.node.thread.active
-        return _order_to_stop(party) in self._unmet or (
-            has_finished and all(map(_is_left_over, self._awaited[joiner]))
+    def _may_be_meant(self, party: Party, awaited: Sequence[Party]) -> bool:
+        """Whether a program that does its work elsewhere might well wait so for ever.
+
+        It may stay alive on an event, have a helper with nothing to do, or join such a helper among its other threads.
+        """
+        if party.joins:
+            return (
+                not party.place.stopping
+                and bool(awaited)
+                and all(one.need and one.is_idle for one in awaited)
+            )
+        if party is not self._lead:
+            return party.is_idle
+        return party.place.spot in (Spot.EVENT, Spot.OTHER) and not (
+            party.place.work_follows or party.circling
         )
+
+    def _is_left_over(self, party: Party, joiner: Party) -> bool:
+        """Whether it is a heartbeat that nobody will stop. Or any loop, if its stop was skipped before the exit.
+
+        A script may start a loop and do nothing else, so the joiner must have done some work of its own.
+        """
+        if not ((party.only_ticks or joiner.place.exiting) and joiner.node.thread.active):
+            return False
+        need = party.circling.loop.need if party.circling else None
+        holds_up_the_exit = joiner.place.exiting and all(one.only_ticks for one in self._awaited[joiner])
+        return _order_to_stop(party) in self._unmet or (holds_up_the_exit and not (need and need.by_signal))
 
     def _lead_does_nothing(self) -> bool:
         """Whether the main thread is stuck itself, or only keeps the process alive for the others."""
@@ -161,9 +186,7 @@ class _Scene:
         if not self._awaited[party]:
             # Either its pool has nothing to do, or it waits for something that we do not see.
             return not (party.place.spot is Spot.RESULT and self._pools and party.node.process.self_contained)
-        hopeful = [
-            p for p in self._awaited[party] if p in self._live and _order_to_stop(p) not in self._unmet
-        ]
+        hopeful = [p for p in self._awaited[party] if p in self._live and not self._is_left_over(p, party)]
         return any(map(self._is_winding_up, hopeful) if party.place.stopping else hopeful)
 
     def _is_winding_up(self, party: Party) -> bool:
@@ -195,21 +218,20 @@ def _consumer(party: Party) -> Need | None:
     return need if need and is_certain(need, party.node) else None
 
 
-def _is_left_over(party: Party) -> bool:
-    """Whether it only ticks, and either does nothing but log or has a stop flag that no signal's handler sets."""
-    if need := party.circling and party.circling.loop.need:
-        return party.only_ticks and not need.by_signal
-    return party.only_ticks and party.node.thread.last_place.rounds is Rounds.CHECKS
-
-
 def _asks_outside(party: Party) -> bool:
     """A healthy sensor may poll for a file, a port or a status for any length of time, so that is never confirmed."""
     loop = party.circling.loop if party.circling else None
     return loop is not None and not loop.need and not (loop.spins and loop.carried)
 
 
-def _only_waits(party: Party) -> bool:
-    return bool(party.circling and party.circling.loop.only_waits)
+def _works(party: Party) -> bool:
+    return party.moves and not (party.only_ticks or (party.circling and party.circling.loop.only_waits))
+
+
+def _serves(party: Party) -> bool:
+    if party.node.thread.tasks:
+        return party.node.process.listens
+    return party.node.reading.mode is Mode.RESTS and not party.only_ticks
 
 
 def _is_of_interest(node: Node) -> bool:

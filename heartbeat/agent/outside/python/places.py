@@ -192,8 +192,11 @@ def place_of(thread: Thread, line: Callable[[Frame, str], Line], peer_call: str 
         # A framework that has called the user's code may call any other part of it next.
         ahead=None if in_task and not (ahead and (ahead.endless or ahead.only_ticks)) else ahead,
         loop=_loop(lines, own) if len(lines) == len(own) and spot is not Spot.HELPERS else None,
+        work_follows=first.work_follows,
         joins=joins or first.awaits_tasks,
-        stopping=any(found.follows_stop for found in lines[:2]) or _CANCELS_ALL in labels,
+        stopping=_CANCELS_ALL in labels
+        if "/asyncio/runners.py" in labels
+        else any(one.follows_stop for one in lines[:2]),
         forked=any(_BEGINS_A_CHILD.search(_label(frame)) for frame in frames),
         is_main=not thread.id and lines[-1].starts_event_loop,
         timed=any(found.timed for found in lines) or any(_HAS_A_TIME_LIMIT.search(_label(f)) for f in frames),

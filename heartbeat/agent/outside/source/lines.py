@@ -51,6 +51,7 @@ _ENDED_BY = {
 AWAIT = "await"  # Stands for the method where a coroutine awaits a future.
 _ENDS_ITS_OBJECT = re.compile(r"cancel|terminate|kill|stop|shutdown")
 _SENTINEL = re.compile(r"None|sentinel|poison|stop|done|end", re.IGNORECASE)
+_CLEANS_UP = re.compile(r"close|clean|shutdown|stop|cancel|terminate|kill|join|exit|disconnect")
 _JOINS = re.compile(r"join|gather|wait|result")
 _TIME_LIMITS = re.compile(r"timeout(?:_at)?|fail_after|move_on_after")
 
@@ -75,6 +76,7 @@ class Line(NamedTuple):
     loop: Loop | None = None  # Its innermost loop, if that waits for something.
     needs: Mapping[str, Need] = {}  # By the name of each method in it that can wait.
     ahead: Ahead | None = None  # What the rest of its function can do. None if the file could not be parsed.
+    work_follows: bool = False  # The rest of its block does more than to log and to clean up.
     awaits_tasks: bool = False
     follows_stop: bool = False  # The lines just before it have told another thread, task or child to stop.
     # It has a time limit, or is in a block with one, such as `async with asyncio.timeout(5)`.
@@ -121,7 +123,9 @@ def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Lin
     try:
         path = syntax.path_to(ast.parse(source, _FILE_NAME), number)
         return _line(text, path, number, _objects(source, file), file, callee) if path[1:] else Line(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # It may be for a newer Python than ours.
+    except (
+        Exception
+    ):  # It may be for a newer Python than ours. No odd source may stop the view of all workers.
         return Line(text)
 
 
@@ -142,6 +146,9 @@ def _line(
         has_lock=_has_lock(path, number),
         needs=dict(_needs(path, number, objects)),
         ahead=_ahead(path, objects, file, callee),
+        work_follows=not all(
+            is_trivial(c) or _CLEANS_UP.search(name(c)) for c in calls(*syntax.neighbours(*path[-2:])[1])
+        ),
         awaits_tasks=_awaits_tasks(path[-1], objects),
         follows_stop=_follows_stop(path),
         timed=any(_TIME_LIMITS.fullmatch(name(block)) for block in blocks)
@@ -206,7 +213,6 @@ def _has_lock(path: Sequence[ast.AST], number: int) -> bool:
 
 
 def _needs(path: Sequence[ast.AST], number: int, objects: SourceObjects) -> Iterator[tuple[str, Need]]:
-    goes_on = any(not is_trivial(call) for call in calls(*syntax.neighbours(*path[-2:])[1]))
     on_the_line = (node for node in path if node is path[-1] or getattr(node, "lineno", 0) == number)
     for node in walk(*(part for statement in on_the_line for part in header(statement))):
         match node:
@@ -215,14 +221,12 @@ def _needs(path: Sequence[ast.AST], number: int, objects: SourceObjects) -> Iter
             ):
                 yield "result", objects.need([Deed.RESOLVES], [name(future)])
             case ast.Attribute(ast.Name() | ast.Attribute() as owner, method) if method in _ENDED_BY:
-                # Programs wait on an event that nobody sets in order to stay alive, but then no work follows.
-                surely = method in ("join", "put") or (method == "wait" and goes_on)
-                need = objects.need([_ENDED_BY[method]], [name(owner)], surely=surely)
+                need = objects.need([_ENDED_BY[method]], [name(owner)], surely=method in ("join", "put"))
                 yield method, need._replace(unprompted=need.unprompted or _does_more_than_wait(path, objects))
             case ast.withitem(ast.Name() | ast.Attribute() as semaphore):
                 yield "acquire", objects.need([Deed.RELEASES], [name(semaphore)])
             case ast.Await(ast.Name() | ast.Attribute() as future) if objects.is_future(name(future)):
-                yield AWAIT, objects.need([Deed.RESOLVES], [name(future)], surely=goes_on)
+                yield AWAIT, objects.need([Deed.RESOLVES], [name(future)])
 
 
 def _does_more_than_wait(path: Sequence[ast.AST], objects: SourceObjects) -> bool:
@@ -260,7 +264,7 @@ def _ahead(path: Sequence[ast.AST], objects: SourceObjects, file: str, callee: s
         files=frozenset({file}),
         calls_out=later.calls_out or now.calls_out,
         endless=not (may_end or cleans_up or caught - INTERRUPTS),
-        only_ticks=loop is not None and loops.only_ticks(loop, objects),
+        only_ticks=loop is not None and loops.only_ticks(loop, getattr(path[0], "name", ""), objects),
     )
 
 
@@ -275,14 +279,24 @@ def _awaits_tasks(statement: ast.AST, objects: SourceObjects) -> bool:
 def _follows_stop(path: Sequence[ast.AST]) -> bool:
     """Goes back from the line, past other joins and what only logs, to a statement that asks for an end."""
     joined = names(*(part for node in path[1:] for part in header(node)))
-    for outer, inner in reversed(list(pairwise(path))):
-        for statement in reversed(syntax.neighbours(outer, inner)[0]):
-            if not isinstance(statement, ast.If) and any(
-                _stops(one, statement, joined) for one in walk(statement)
-            ):
-                return True
-            if not all(is_trivial(c) or _JOINS.fullmatch(name(c)) for c in calls(statement)):
-                return False
+    before = [one for outer, inner in pairwise(path) for one in syntax.neighbours(outer, inner)[0]]
+    while before and not isinstance(statement := before.pop(), ast.ClassDef):
+        # The first value that a variable gets is no order to anybody.
+        is_first_value = _is_first_value(statement, before)
+        if not (is_first_value or isinstance(statement, ast.If)) and any(
+            _stops(one, statement, joined) for one in walk(statement)
+        ):
+            return True
+        if not all(is_trivial(call) or _JOINS.fullmatch(name(call)) for call in calls(statement)):
+            return False
+    return False
+
+
+def _is_first_value(statement: ast.AST, before: Sequence[ast.AST]) -> bool:
+    match statement:
+        case ast.Assign([ast.Name(variable)]):
+            declared = (one for node in walk(*before) for one in getattr(node, "names", ()))
+            return variable not in {*names(*before), *declared}
     return False
 
 

@@ -25,7 +25,7 @@ from heartbeat.agent.outside.source.syntax import (
 )
 from heartbeat.agent.outside.waits import LONGEST_PAUSE
 
-_MOST_LINES = 50
+_MOST_STATEMENTS = 40
 PAUSES = re.compile(r"sleep|wait")
 READS = ("recv", "read")
 _WATCHES = re.compile(r"poll|is_alive|done|ready|active_count|active_children")
@@ -46,6 +46,9 @@ _QUESTIONS = re.compile(
     r"|(?:url)?open|create_connection|socket|settimeout|close|head|request|glob|Path|json|decode|strip|lower|split"
     r"|r?find|index|startswith|endswith|abs|int|float|str|bool|any|all"
 )
+_HEARTBEATS = re.compile(r"beat|keep_?alive|progress|watchdog|ticker|stats")
+_OBSTACLES = re.compile(r"(?<![bc])lock|busy|pending", re.IGNORECASE)
+_TAKES_A_LOCK = frozenset({"flock", "lockf", "acquire"})
 _FINISHED = re.compile(r"\w*(?:done|finished|completed?)")
 _CLOCKS = re.compile(r"time$|monotonic|perf_counter|now$|today|deadline|elapsed|expire", re.IGNORECASE)
 # A loop that catches one of these has not failed. It has found no work yet.
@@ -85,7 +88,7 @@ def rounds(loop: ast.AST, number: int) -> Rounds:
         return Rounds.COUNTS
     if not (can_end(loop) and any(call.lineno == number for call in pauses)):
         return Rounds.UNKNOWN
-    return Rounds.WORKS if real.difference(walk(*_decision(loop).parts)) else Rounds.UNKNOWN
+    return Rounds.WORKS if _is_long(loop) or real.difference(walk(*_decision(loop).parts)) else Rounds.UNKNOWN
 
 
 def gathers(loop: ast.AST) -> bool:
@@ -97,15 +100,17 @@ def gathers(loop: ast.AST) -> bool:
     return isinstance(loop, ast.While) and keeps and reads and not has(loop, (ast.Yield,))
 
 
-def only_ticks(loop: ast.AST, objects: SourceObjects) -> bool:
-    """Whether it runs for as long as its program does, and acts on nothing in it, like a heartbeat."""
+def only_ticks(loop: ast.AST, function: str, objects: SourceObjects) -> bool:
+    """Whether it runs for as long as its program does, and only logs or is in a function named for a heartbeat."""
     if not isinstance(loop, ast.While) or _is_long(loop):
         return False
-    if not (_is_endless(loop) or _stays_alive(loop, _decision(loop))):
+    pauses = any(PAUSES.fullmatch(name(call)) and (call.args or call.keywords) for call in calls(loop))
+    if not (pauses and (_is_endless(loop) or _stays_alive(loop, _decision(loop)))):
         return False
     effects = objects.effects([loop])
-    pauses = any(PAUSES.fullmatch(name(call)) and (call.args or call.keywords) for call in calls(loop))
-    return pauses and not effects.calls_out and all(act.deed is Deed.ASSIGNS for act in effects.acts)
+    if _HEARTBEATS.search(function):
+        return all(act.deed in (Deed.ASSIGNS, Deed.TAKES) for act in effects.acts)
+    return not effects.stores and all(map(PAUSES.fullmatch, effects.calls))
 
 
 def awaiting(loop: ast.AST, number: int, objects: SourceObjects) -> Loop | None:
@@ -192,7 +197,8 @@ def _asks_in_vain(loop: ast.AST, decision: _Decision, pauses: bool, objects: Sou
     """Whether the calls that decide are questions or failed attempts. They may also be the loop's whole work."""
     if decision.retries:
         caught = (one.type for one in walk(loop) if isinstance(one, ast.ExceptHandler) and one.type)
-        return pauses and not any(_NOTHING_YET.fullmatch(name(kind)) for kind in caught)
+        is_a_standby = not _TAKES_A_LOCK.isdisjoint(objects.effects(decision.parts).calls)
+        return pauses and not (is_a_standby or any(_NOTHING_YET.fullmatch(name(kind)) for kind in caught))
     made = calls(*decision.parts)
     effects = objects.effects(made)
     called = {one for one in effects.calls if not PAUSES.fullmatch(one)}
@@ -210,11 +216,12 @@ def _asks_in_vain(loop: ast.AST, decision: _Decision, pauses: bool, objects: Sou
             and "get" not in called
             and not any(has(one, nested) for one in getattr(loop, "body", ()))
         )
-    # A loop that tests a level is a monitor, and one that goes on while it gets something drains a source.
+    # A loop that tests a level is a monitor. One that goes on while it finds something drains a source or is a
+    # watchdog, unless that something is in its way.
     operators = (one for test in decision.tests for one in walk(test))
     if not made or any(isinstance(one, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for one in operators):
         return False
-    return all(_PREDICATES.fullmatch(name(subject)) for subject in _goes_on_while(loop))
+    return all(_OBSTACLES.search(ast.unparse(subject)) for subject in _goes_on_while(loop))
 
 
 def _decision(loop: ast.AST) -> _Decision:
@@ -393,7 +400,7 @@ def _is_real(call: ast.Call) -> bool:
 
 def _is_long(loop: ast.AST) -> bool:
     """Such a loop does more than wait, and would take long to analyse."""
-    return bool(getattr(loop, "end_lineno", 0) - getattr(loop, "lineno", 0) > _MOST_LINES)
+    return sum(isinstance(node, ast.stmt) for node in walk(loop)) > _MOST_STATEMENTS
 
 
 def _is_while_true(loop: ast.AST) -> bool:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from heartbeat.agent.outside.snapshot import ANY_OBJECT, Act, Deed, Need
 from heartbeat.agent.outside.source import syntax
-from heartbeat.agent.outside.source.syntax import FUNCTIONS, name, walk
+from heartbeat.agent.outside.source.syntax import ALIVE_WORDS, FUNCTIONS, STOP_WORDS, name, walk
 
 _DEEDS = {
     method: deed
@@ -41,8 +41,8 @@ _DEEDS = {
 }
 # Calls that run a function in a new thread or in a pool, where its stack will show it.
 _STARTERS = re.compile(r"Thread|Process|submit|apply(?:_async)?|(?:star|i)?map\w*|to_thread|run_in_executor")
-# Calls that have a function run, or a queue filled, at a moment when no stack shows who will do it.
-_UNPROMPTED = re.compile(r"signal|add_signal_handler|call_later|call_at|add_reader|QueueHandler")
+_TIMERS = re.compile(r"call_later|call_at|add_reader")
+_CHANGES_ITS_ARGUMENT = re.compile(r"heap|insort")
 _SPAWNS = re.compile(r"create_task|ensure_future|gather|run_coroutine_threadsafe")
 _MAKES_AN_OBJECT = re.compile(r"_?[A-Z]\w*|create_future|deque|defaultdict")
 INTERRUPTS = frozenset({"KeyboardInterrupt", "SystemExit", "BaseException", "CancelledError"})
@@ -84,9 +84,8 @@ class SourceObjects:
         definitions = _definitions(nodes)
         self._defined = frozenset(definitions)
         self._standard = _standard_names(nodes)
-        self._same: dict[str, str] = {
-            ANY_OBJECT: ANY_OBJECT
-        }  # Leads from a name towards the first of its kind.
+        # Of the names that stand for one object, each leads to another, and the first leads to itself.
+        self._same: dict[str, str] = {ANY_OBJECT: ANY_OBJECT}
         self._bound: set[str] = set()
         self._values: dict[str, set[int]] = collections.defaultdict(set)  # What is assigned to each name.
         # The names that each call's result gets.
@@ -108,17 +107,20 @@ class SourceObjects:
             called: self._own_effects(statement for one in functions for statement in one.body)
             for called, functions in definitions.items()
         }
-        self._anywhere = self._own_effects(tree.body).acts.union(
-            *(one.acts for one in self._functions.values())
-        )
+        self._made = {
+            one for maker, given in self._makers.items() if _MAKES_AN_OBJECT.fullmatch(maker) for one in given
+        }
+        # A name that is only ever given one value is a constant, and nobody waits for it to change.
+        every = self._own_effects(tree.body).acts.union(*(one.acts for one in self._functions.values()))
+        self._anywhere = {
+            act for act in every if act.deed is not Deed.ASSIGNS or len(self._values[act.target]) > 1
+        }
         self._in_callbacks = self.effects(callbacks).acts
-        unprompted = [
-            node for node in nodes if isinstance(node, ast.Call) and _UNPROMPTED.fullmatch(name(node))
-        ]
-        logs_to = (call.args[0] for call in unprompted if name(call) == "QueueHandler" and call.args)
-        self._unprompted = self.effects(unprompted).acts | {self._act(Deed.PUTS, one) for one in logs_to}
-        self._on_signal = self.effects(call for call in unprompted if "signal" in name(call)).acts
-        self._on_interrupt = self.effects(_run_on_interrupt(nodes)).acts
+        calls = [node for node in nodes if isinstance(node, ast.Call)]
+        self._on_signal = self.effects(
+            call for call in calls if name(call) in ("signal", "add_signal_handler")
+        ).acts
+        self._unprompted = self._on_signal.union(self._unprompted_acts(nodes, calls))
         in_coroutines = (one for node in nodes if isinstance(node, ast.AsyncFunctionDef) for one in node.body)
         spawns = (node for node in nodes if isinstance(node, ast.Call) and _SPAWNS.fullmatch(name(node)))
         self.started_by_coroutines = self._defined & syntax.names(*in_coroutines, *spawns)
@@ -161,31 +163,34 @@ class SourceObjects:
         )
         need = Need(acts, self._file)
         objects = {act.target for act in acts if act.deed is not Deed.ASSIGNS}
-        # A name that is only ever given one value is a constant, and nobody waits for it to change.
-        written = {
-            act for act in self._anywhere if act.deed is not Deed.ASSIGNS or len(self._values[act.target]) > 1
-        }
-        expected = bool(acts & written) or (surely and ANY_OBJECT not in objects)
-        made = {
-            one for maker, given in self._makers.items() if _MAKES_AN_OBJECT.fullmatch(maker) for one in given
-        }
-        is_foreign = any(self.object_of(one) == ANY_OBJECT and one not in made for one in variables)
-        is_shared = not self._handed_out.isdisjoint({*variables, *objects}) or (
-            is_foreign and Deed.ASSIGNS not in deeds
-        )
+        is_known = ANY_OBJECT not in objects
+        is_foreign = not (is_known or Deed.ASSIGNS in deeds or self._made.issuperset(variables))
+        is_shared = is_foreign or not self._handed_out.isdisjoint({*variables, *objects})
         by_callback = is_shared or need.is_met_by(self._in_callbacks) or not self._is_script
-        unprompted = not expected or need.is_met_by(self._unprompted)
-        if any(syntax.STOP_WORDS.search(one) or syntax.ALIVE_WORDS.search(one) for one in variables):
-            unprompted |= not acts & written or by_callback or need.is_met_by(self._on_interrupt)
-        return need._replace(
-            by_signal=need.is_met_by(self._on_signal), by_callback=by_callback, unprompted=unprompted
-        )
+        is_expected = bool(acts & self._anywhere) or (surely and is_known)
+        is_a_stop_flag = any(STOP_WORDS.search(one) or ALIVE_WORDS.search(one) for one in variables)
+        unprompted = not is_expected or need.is_met_by(self._unprompted) or (is_a_stop_flag and by_callback)
+        by_signal = need.is_met_by(self._on_signal)
+        return need._replace(by_callback=by_callback, by_signal=by_signal, unprompted=unprompted)
 
     def is_future(self, variable: str) -> bool:
         return variable in self._makers["create_future"] | self._makers["Future"]
 
     def is_assigned(self, variable: str) -> bool:
         return bool(self._values.get(variable)) and variable not in self._defined
+
+    def _unprompted_acts(self, nodes: list[ast.AST], calls: list[ast.Call]) -> Iterator[Act]:
+        """What may be done at a moment when no stack shows who will do it: by a timer, on Ctrl-C, or by logging."""
+        yield from self.effects(
+            [ast.Name("emit"), *(call for call in calls if _TIMERS.fullmatch(name(call)))]
+        ).acts
+        on_interrupt = self.effects(_run_on_interrupt(nodes)).acts
+        yield from (act for act in on_interrupt if act.deed in (Deed.SIGNALS, Deed.ASSIGNS))
+        for call in calls:
+            if name(call) == "QueueHandler" and call.args:
+                yield self._act(Deed.PUTS, call.args[0])
+            elif name(call) == "setattr":
+                yield from (Act(Deed.ASSIGNS, node.attr) for node in nodes if isinstance(node, ast.Attribute))
 
     def _own_effects(self, code: Iterable[ast.AST]) -> Effects:
         nodes = list(walk(*code))
@@ -212,6 +217,10 @@ class SourceObjects:
                 yield self._act(Deed.SIGNALS, value)
             case ast.Attribute(_, "stdout" | "stderr") if name(node.value) != "sys":
                 yield Act(Deed.TAKES, ANY_OBJECT)
+            case ast.Call(ast.Name(called) | ast.Attribute(_, called), [first, *_]) if (
+                _CHANGES_ITS_ARGUMENT.match(called)
+            ):
+                yield self._act(Deed.CHANGES, first)
             case ast.withitem(ast.Name() | ast.Attribute() as lock):
                 yield self._act(Deed.RELEASES, lock)
 
@@ -222,6 +231,14 @@ class SourceObjects:
         """Whether it surely calls this file, or the standard library, which runs no function that it is not given."""
         if syntax.is_for_display(call.func):
             return True
+        if name(call) in (
+            "map",
+            "filter",
+            "next",
+            "exec",
+            "eval",
+        ):  # These run code that is held in a variable.
+            return False
         if name(call) in self._defined and name(getattr(call.func, "value", ast.Name("self"))) == "self":
             return True
         root = call.func
