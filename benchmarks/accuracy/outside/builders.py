@@ -48,6 +48,12 @@ def healthy(family: str, program: str, source: str, *beside: Beside, **more: Any
     return replace(case, name=case.name.replace("-fault-", "-healthy-"), faulty=False)
 
 
+def with_input(make: Any, program: str, source: str, sender: str) -> Program:
+    """Its standard input is a connection to a peer."""
+    command = ("bash", "-c", 'exec "$@" </dev/tcp/127.0.0.1/8200', "-", *start(program))
+    return make("Plain loops", program, source, peer(sender, 8200), command=command)
+
+
 def huey(make: Any, function: str, source: str, workers: str, **more: Any) -> Program:
     """The consumer is watched, and the function sends the tasks."""
     consumer = (sys.executable, "-m", "huey.bin.huey_consumer", "with_huey.huey", "-w", "2", "-k", workers)
@@ -56,10 +62,10 @@ def huey(make: Any, function: str, source: str, workers: str, **more: Any) -> Pr
     return make("Huey", f"with_huey.py {function}", source, UPSTREAM, REDIS, sender, **more)
 
 
-def gunicorn(make: Any, function: str, source: str, users: Beside, *options: str) -> Program:
+def gunicorn(make: Any, function: str, source: str, options: str, *beside: Beside) -> Program:
     """The function is a WSGI application in sites.py."""
-    command = ("gunicorn", *options, f"--pythonpath={PROGRAMS}", f"sites:{function}")
-    return make("Python servers", f"sites.py {function}", source, users, command=command)
+    command = ("gunicorn", *options.split(), f"--pythonpath={PROGRAMS}", f"sites:{function}")
+    return make("Python servers", f"sites.py {function}", source, *beside, command=command)
 
 
 def dask(function: str, source: str) -> Program:

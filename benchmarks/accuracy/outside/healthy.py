@@ -13,6 +13,7 @@ from benchmarks.accuracy.outside.builders import (
     torchrun,
     training,
     visitors,
+    with_input,
 )
 from benchmarks.accuracy.outside.case import PROGRAMS, Beside
 
@@ -83,7 +84,7 @@ HEALTHY = [
     huey(healthy, "delayed_retries", "the guide of coleifer/huey", "process"),
     healthy("APScheduler", "with_apscheduler.py nightly_download", "dymmond/asyncz, with APScheduler", UPSTREAM),
     healthy("Dask", "with_dask.py one_long_task", COMMON, UPSTREAM),
-    gunicorn(healthy, "slow_upload", COMMON, visitors("uploader"), "--threads=2"),
+    gunicorn(healthy, "slow_upload", COMMON, "--threads=2", visitors("uploader")),
     healthy("Shell", "pipelines.sh progress_dots", "Ludovico1997/formazione_sou"),
     healthy("Shell", "pipelines.sh two_services", "OkusiAssociates/bash-coding-standard"),
     healthy("Shell", "pipelines.sh late_service", COMMON, peer("late")),
@@ -91,5 +92,17 @@ HEALTHY = [
     healthy("Node and Go", "listeners.go echo", "adityagodbole/attic", peer("metrics")),
     mpi(healthy, "long_input", "csc-training/hpc-python", file="collectives.py"),
     torchrun(healthy, "long_validation", "pytorch/pytorch#72897, with no hang"),
+    healthy("Plain loops", "threads.py nonce_search", COMMON, computes=True),
+    healthy("Plain loops", "processes.py standby", COMMON),
+    healthy("Plain loops", "processes.py idle_helper", COMMON, peer("feed", 8200)),
+    healthy("Plain loops", "pollers.py paused", "bat67/The-Python-Standard-Library-by-Example"),
+    healthy("Plain loops", "pollers.py named_pipe", "danny-burrows/network-stack-simulator", peer("commands")),
+    with_input(healthy, "pollers.py input_lines", COMMON, "feed"),
+    healthy("asyncio", "awaits.py thread_feed", "weiwongfaye/pyAsynIO"),
+    healthy("Shell", "pipelines.sh fifo_tokens", "suzp1984/parrot"),
+    healthy("Shell", "pipelines.sh fan_out", "a blog post on tee; its author is not known", UPSTREAM),
+    healthy("Node and Go", "workers.js slow_handler", "atzilik/Node.jsCourse", visitors("crowd")),
+    healthy("Node and Go", "listeners.go held_polls", "jcuga/golongpoll", visitors("subscribers")),
+    mpi(healthy, "monte_carlo", "jsnyder/sc10_python_tutorial", file="collectives.py"),
 ]
 # fmt: on

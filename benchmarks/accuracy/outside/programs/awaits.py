@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from subprocess import PIPE
 from urllib.request import urlretrieve
@@ -59,6 +60,23 @@ async def pipe_left_open():
         await asyncio.sleep(0.2)
 
 
+async def unreleased_responses():
+    """It keeps some responses without reading them, until the session has no connection left."""
+    import aiohttp
+
+    kept, connector = [], aiohttp.TCPConnector(limit=2)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        for path in ["page"] * 25 + ["file"] * 3:
+            if len(kept) == 2:
+                mark()
+            response = await session.get(f"{UPSTREAM}/{path}")  # here: unreleased_responses
+            if path == "page":
+                print(len(await response.read()))
+            else:
+                kept.append(response)
+            await asyncio.sleep(0.2)
+
+
 async def process_executor():
     """Healthy. It awaits a process of a pool, whose last call downloads for ten minutes."""
     loop = asyncio.get_running_loop()
@@ -93,6 +111,22 @@ async def long_command():
         if path == "file":
             mark()
         print(path, await curl.communicate())
+
+
+async def thread_feed():
+    """Healthy. A thread reads a device, and hands each value to the loop. The values come to be 100 s apart."""
+    loop, values = asyncio.get_running_loop(), asyncio.Queue()
+
+    def read():
+        for number in itertools.count():
+            loop.call_soon_threadsafe(values.put_nowait, number)
+            if number == 25:
+                mark()
+            time.sleep(0.2 if number < 25 else 100)
+
+    loop.run_in_executor(None, read)
+    while True:
+        print(await values.get())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Three ranks that meet in collective calls."""
 
 import itertools
+import random
 import time
 from urllib.request import urlopen
 
@@ -24,6 +25,20 @@ def uneven_writes():
             print(step, total)
 
 
+def skipped_broadcast():
+    """Rank 0 fails to read the next input, and goes on to the clean-up without the broadcast."""
+    try:
+        for step in itertools.count():
+            time.sleep(0.2)
+            if world.rank == 0 and step == 30:
+                mark()
+                raise FileNotFoundError("input-30")
+            print(world.bcast(step))
+    except OSError as error:
+        print(error)
+    world.Barrier()  # here: skipped_broadcast
+
+
 def long_input():
     """Healthy. Before the first step, rank 0 downloads the input for ten minutes, and the others wait for it."""
     mesh = None
@@ -31,6 +46,16 @@ def long_input():
         mark()
         mesh = urlopen(f"{UPSTREAM}/file").read()
     print(len(world.bcast(mesh)))
+
+
+def monte_carlo():
+    """Healthy. Every rank draws samples for many minutes before the only sum."""
+    world.Barrier()
+    mark()
+    hits = 0
+    for _ in range(10**10):
+        hits += random.random() ** 2 + random.random() ** 2 < 1
+    print(world.reduce(hits))
 
 
 chosen(globals())()

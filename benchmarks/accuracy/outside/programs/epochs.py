@@ -1,14 +1,16 @@
-"""A small training job on two ranks, and what may happen between its epochs."""
+"""A small training job on two ranks, and what may happen before and between its epochs."""
 
 import itertools
 import queue
 import threading
 import time
+from pathlib import Path
 from urllib.request import urlopen
 
 import torch
 import torch.distributed as dist
 from common import UPSTREAM, chosen, mark
+from torch.utils.file_baton import FileBaton
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -40,6 +42,20 @@ def dead_prefetcher():
         for _ in range(STEPS):
             _step(batches.get())  # here: dead_prefetcher
         print("epoch", epoch)
+
+
+def stale_baton():
+    """Before its first step, rank 1 waits for a build whose lock file a killed job has left behind."""
+    baton = FileBaton(f"build-{rank}.lock")
+    if rank == 1:
+        Path(baton.lock_file_path).touch()
+        mark()
+    if baton.try_acquire():
+        baton.release()
+    else:
+        baton.wait()  # here: stale_baton
+    while True:
+        _step(torch.randn(4, 8))
 
 
 def long_validation():

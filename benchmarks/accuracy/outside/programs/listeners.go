@@ -10,6 +10,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -49,6 +50,24 @@ func recursiveReadLock() {
 	check(http.ListenAndServe(address, nil))
 }
 
+// A background task leaks files, until no connection can be accepted. The server logs that, and tries again.
+func leakedFiles() {
+	check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 32, Max: 32}))
+	var visits atomic.Int32
+	http.HandleFunc("/", func(response http.ResponseWriter, _ *http.Request) {
+		if visits.Add(1) == 15 {
+			mark()
+			go func() {
+				for range time.Tick(100 * time.Millisecond) {
+					syscall.Open(os.DevNull, syscall.O_RDONLY, 0)
+				}
+			}()
+		}
+		fmt.Fprint(response, "hello")
+	})
+	check(http.ListenAndServe(address, nil))
+}
+
 // Healthy. It sends back what it gets, to clients that seldom say anything.
 func echo() {
 	listener, err := net.Listen("tcp", address)
@@ -63,6 +82,21 @@ func echo() {
 	}
 }
 
+// Healthy. It holds each request for news for 45 s, and then answers that there is none.
+func heldPolls() {
+	http.HandleFunc("/", func(http.ResponseWriter, *http.Request) {})
+	http.HandleFunc("/news", func(response http.ResponseWriter, _ *http.Request) {
+		time.Sleep(45 * time.Second)
+		fmt.Fprint(response, "none")
+	})
+	check(http.ListenAndServe(address, nil))
+}
+
 func main() {
-	map[string]func(){"recursive_read_lock": recursiveReadLock, "echo": echo}[os.Args[1]]()
+	map[string]func(){
+		"recursive_read_lock": recursiveReadLock,
+		"leaked_files":        leakedFiles,
+		"echo":                echo,
+		"held_polls":          heldPolls,
+	}[os.Args[1]]()
 }

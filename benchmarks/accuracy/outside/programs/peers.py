@@ -1,10 +1,13 @@
 """What some programs talk to, which is not watched."""
 
 import contextlib
+import os
+import signal
 import socket
 import socketserver
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from common import PORT, chosen, mark
 
@@ -141,6 +144,24 @@ def late():
 
     time.sleep(60)
     ThreadingHTTPServer(("127.0.0.1", 8200), Handler).serve_forever()
+
+
+def commands():
+    """It sends 25 commands through a named pipe."""
+    with contextlib.suppress(FileExistsError):
+        os.mkfifo("commands")
+    for number in range(25):
+        Path("commands").write_text(f"command {number}\n")
+        time.sleep(0.2)
+    mark()
+
+
+def memory_killer():
+    """It kills the service of the trial when that has run for 40 s."""
+    time.sleep(40)
+    pid = int(Path("service.pid").read_text())
+    mark(pid)
+    os.kill(pid, signal.SIGKILL)
 
 
 chosen(globals())()

@@ -33,6 +33,13 @@ buffered_filter() {
   done
 }
 
+# A container's first process starts a service and follows its log. The service is killed, as for lack of memory.
+dead_service() {
+  touch service.log
+  redis-server --bind 127.0.0.1 --save '' --pidfile "$PWD/service.pid" >>service.log &
+  tail -f service.log
+}
+
 # Healthy. A background job prints dots while the script lets a change settle for five minutes.
 progress_dots() {
   steps
@@ -62,6 +69,29 @@ late_service() {
     echo sent
     sleep 1
   done
+}
+
+# Healthy. A named pipe holds two tokens, and the loop waits for one while two long jobs have them.
+fifo_tokens() {
+  mkfifo tokens
+  exec 3<>tokens
+  printf '\n\n' >&3
+  for job in $(seq 100); do
+    read -r -u 3
+    [ "$job" = 21 ] && mark
+    {
+      if [ "$job" -le 20 ]; then sleep 0.5; else sleep 100; fi
+      echo "job $job"
+      echo >&3
+    } &
+  done
+  wait
+}
+
+# Healthy. One slow download goes to three readers, which say nothing until it ends.
+fan_out() {
+  mark
+  curl -sS --limit-rate 4k http://127.0.0.1:8100/file | tee >(sha256sum) >(wc -c) | gzip -1 >file.gz
 }
 
 "$1"

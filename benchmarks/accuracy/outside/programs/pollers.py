@@ -1,8 +1,11 @@
 """Healthy scripts that wait for something outside them."""
 
+import contextlib
 import itertools
 import os
 import select
+import signal
+import sys
 import time
 from pathlib import Path
 from urllib.error import URLError
@@ -49,6 +52,34 @@ def notifications():
         while True:
             select.select([database], [], [])
             print(list(database.notifies(timeout=0)))
+
+
+def paused():
+    """It writes a report, and then pauses until a signal asks for another."""
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    while True:
+        for section in range(25):
+            print("section", section)
+            time.sleep(0.2)
+        mark()
+        signal.pause()
+
+
+def named_pipe():
+    """It takes commands through a named pipe, which it opens again after each writer. No more writers come."""
+    with contextlib.suppress(FileExistsError):
+        os.mkfifo("commands")
+    while True:
+        with open("commands") as commands:
+            print(commands.read())
+
+
+def input_lines():
+    """It answers each line of its input, as a language server does, and nobody asks any more."""
+    for line in sys.stdin:
+        print(line.upper())
+        if line == "line 4\n":
+            mark()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -87,6 +88,36 @@ def inherited_input():
         time.sleep(0.2)
 
 
+def large_input():
+    """It writes the whole input before it reads any output. For a large input, both pipes fill."""
+    for number in itertools.count():
+        tool = subprocess.Popen(["tr", "a-z", "A-Z"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if number == 30:
+            mark()
+        tool.stdin.write(b"word " * (100 if number < 30 else 200_000))  # here: large_input
+        print(number, len(tool.communicate()[0]))
+        time.sleep(0.2)
+
+
+class RowError(Exception):
+    def __init__(self, table, row):
+        super().__init__(f"{table} has a bad row {row}")
+
+
+def _check(row):
+    time.sleep(0.2)
+    if row == 60:
+        mark(os.getppid())
+        raise RowError("orders", row)
+
+
+def unreadable_error():
+    """A task raises an error that cannot be unpickled, which ends the pool's thread for results."""
+    with multiprocessing.Pool(2) as pool:
+        for start in itertools.count(0, 4):
+            print(pool.map(_check, range(start, start + 4)))  # here: unreadable_error
+
+
 def _measure(readings):
     for number in itertools.count():
         readings.send(20 + number % 3)
@@ -102,6 +133,35 @@ def sensor():
     childs_end.close()
     while True:
         print(readings.recv())
+
+
+def _stand_for_election():
+    with open("leader.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        while True:
+            print(os.getpid(), "leads")
+            time.sleep(45)
+
+
+def standby():
+    """Healthy. Of two copies, the one that holds a lock does the rounds. The other takes over if it dies."""
+    copies = [multiprocessing.Process(target=_stand_for_election) for _ in range(2)]
+    for copy in copies:
+        copy.start()
+    mark()
+    for copy in copies:
+        copy.join()
+
+
+def idle_helper():
+    """Healthy. It passes each line of a feed to a helper that it keeps running. The feed has no more news."""
+    helper = subprocess.Popen(["sed", "-u", "s/line/row/"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    for line in socket.create_connection(("127.0.0.1", 8200)).makefile("rb"):
+        helper.stdin.write(line)
+        helper.stdin.flush()
+        print(helper.stdout.readline())
+        if line == b"line 4\n":
+            mark()
 
 
 if __name__ == "__main__":

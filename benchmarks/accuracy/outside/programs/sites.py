@@ -1,10 +1,11 @@
 """WSGI applications. A function with no arguments also starts its own server."""
 
 import itertools
+from pathlib import Path
 from urllib.request import urlopen
 from wsgiref.simple_server import make_server
 
-from common import PORT, chosen, mark
+from common import PORT, UPSTREAM, chosen, mark
 
 visits = itertools.count(1)
 
@@ -30,6 +31,14 @@ def calls_itself(_environment, start_response):
     if next(visits) == 20:
         mark()
         urlopen(f"http://127.0.0.1:{PORT}/token").read()  # here: calls_itself
+    return _hello(start_response)
+
+
+def one_worker_stuck(_environment, start_response):
+    """One of three workers waits for a service that never answers. The others serve every visitor."""
+    if next(visits) > 5 and not Path("mark").exists():
+        mark()
+        urlopen(f"{UPSTREAM}/silent").read()  # here: one_worker_stuck
     return _hello(start_response)
 
 

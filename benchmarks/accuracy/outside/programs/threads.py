@@ -1,6 +1,7 @@
-"""Scripts with threads and sockets."""
+"""Scripts that do all their work in one process."""
 
 import collections
+import hashlib
 import itertools
 import logging
 import queue
@@ -49,6 +50,29 @@ def spinning_read():
         print(number)
 
 
+def lost_wakeup():
+    """A notifier is told to stop between its check and its wait, so the thread that joins it waits for ever."""
+
+    def notify(stopping, changed, delay):
+        while not stopping:
+            time.sleep(delay)
+            with changed:
+                changed.wait()  # here: lost_wakeup
+
+    for number in itertools.count():
+        stopping, changed = [], threading.Condition()
+        notifier = threading.Thread(target=notify, args=(stopping, changed, 2 if number == 12 else 0))
+        notifier.start()
+        time.sleep(0.5)
+        stopping.append(True)
+        with changed:
+            changed.notify_all()
+        if number == 12:
+            mark()
+        notifier.join()  # here: lost_wakeup
+        print(number)
+
+
 def condition_consumer():
     """Healthy. A batch of orders comes every 100 s, and the consumer waits on a condition between them."""
     orders, has_orders = collections.deque(), threading.Condition()
@@ -87,6 +111,18 @@ def stop_event():
     checker = threading.Thread(target=check)
     checker.start()
     checker.join()
+
+
+def nonce_search():
+    """Healthy. After some easy searches comes one that takes an hour or so."""
+    for block, zeros in enumerate([3] * 25 + [8]):
+        if zeros == 8:
+            mark()
+        nonce = 0
+        while not hashlib.sha256(b"%d %d" % (block, nonce)).hexdigest().startswith("0" * zeros):
+            nonce += 1
+        print(block, nonce)
+        time.sleep(0.2)
 
 
 if __name__ == "__main__":

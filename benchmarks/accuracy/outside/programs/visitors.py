@@ -78,6 +78,21 @@ def probed():
         time.sleep(5)
 
 
+def subscribers():
+    """Three pages that ask for news, wait for up to a minute, and ask again."""
+
+    def again():
+        connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=60)
+        for _ in range(LONGEST // 45):
+            connection.request("GET", "/news")
+            print(connection.getresponse().read(), flush=True)
+
+    few()
+    for _ in range(3):
+        threading.Thread(target=again).start()
+    mark()
+
+
 def uploader():
     """One visitor sends a file at 20 KB/s."""
 

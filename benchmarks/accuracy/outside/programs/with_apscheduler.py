@@ -97,6 +97,29 @@ def forked_job():
     scheduler.start()
 
 
+def cancelled_holder():
+    """A timeout cancels a coroutine that holds a lock, and it does not release it. The next run waits for that."""
+    connecting = asyncio.Lock()
+
+    async def connect(delay):
+        await connecting.acquire()  # here: cancelled_holder
+        await asyncio.sleep(delay)
+        connecting.release()
+
+    async def notify():
+        if next(runs) == 8:
+            mark()
+            await asyncio.wait_for(connect(5), 0.5)
+        await connect(0.1)  # here: cancelled_holder
+        print("sent")
+
+    async def serve():
+        _every(1, notify, AsyncIOScheduler)
+        await asyncio.Event().wait()
+
+    asyncio.run(serve())
+
+
 def nightly_download():
     """A job on asyncio takes ten minutes of its day."""
 
