@@ -64,7 +64,13 @@ def huey(make: Any, function: str, source: str, workers: str, **more: Any) -> Pr
 
 def gunicorn(make: Any, function: str, source: str, options: str, *beside: Beside) -> Program:
     """The function is a WSGI application in sites.py."""
-    command = ("gunicorn", *options.split(), f"--pythonpath={PROGRAMS}", f"sites:{function}")
+    command = (
+        "gunicorn",
+        "--control-socket=control",
+        *options.split(),
+        f"--pythonpath={PROGRAMS}",
+        f"sites:{function}",
+    )
     return make("Python servers", f"sites.py {function}", source, *beside, command=command)
 
 
