@@ -79,6 +79,10 @@ WELL = {
     "a leak": [main(GoWait.TIMER), at(2, GoWait.SEND, RESULTS)],
     "a long poll": [main(GoWait.CALLER), at(2, GoWait.RECEIVE, JOBS, handles_request=True)],
     "main only stays alive": [main(GoWait.ANYTHING), TICKER],
+    "a method may know the channel": [
+        main(GoWait.SEND, JOBS),
+        at(2, GoWait.TIMER, function="main.(*Pool).run"),
+    ],
     "a global channel": [main(GoWait.SEND, JOBS, is_global=True), TICKER],
     "a timer will call a function": [main(GoWait.RECEIVE, RESULTS)],
     "a request has a timeout": [main(GoWait.REPLY)],

@@ -65,6 +65,8 @@ def test_a_loop_that_only_tries_one_thing_retries(source):
         'until [ "$n" = 500 ]; do n=$((n + 1)); sleep 1; done',
         "until flock -n 9; do sleep 3; done",
         "until grep -q FATAL app.log; do sleep 2; done",
+        'while [ "$got" != 1 ]; do sleep 1; done',
+        "until false; do sleep 1; done",
         "while kill -0 $pid; do sleep 1; done",
         "while true; do curl -f $URL || exit 1; sleep 1; done",
         "while true; do if curl -f $URL; then echo fine; else break; fi; sleep 1; done",

@@ -127,7 +127,9 @@ class Reader:
                 fresh_for = _FRESH_FOR if worker in closely else 0.0
                 process = self._process(one, now, worker, pids, fresh_for)
                 if one.pid in family.behind:
-                    unanswered = family.backlogs.held.doubtful if one.listens else ()
+                    unanswered = (
+                        family.backlogs.held.doubtful if one.listens and one.stat.name not in _BROKERS else ()
+                    )
                     process = replace(process, backlog=family.backlog, unanswered=unanswered)
                 processes[one.pid] = process
         return Snapshot(now, processes)

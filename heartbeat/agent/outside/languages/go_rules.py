@@ -130,12 +130,22 @@ def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Gorou
     return [one for one in goroutines if one._replace(key=(0, 0)) in blocked]
 
 
+def _is_more_than_a_ticker(one: Goroutine) -> bool:
+    """The search for what a goroutine knows is bounded, so it clears only the simplest: one plain function.
+
+    A method may reach anything through its receiver, and a goroutine in nested calls is in the middle of some work.
+    """
+    functions = [name for name in one.functions if ".gowrap" not in name]
+    pauses = one.wait in (GoWait.TIMER, GoWait.ANYTHING) and not one.in_library
+    return pauses and (len(functions) > 1 or any(".(*" in name for name in functions))
+
+
 def _may_release(supplier: Goroutine, waiter: Goroutine) -> bool:
     if waiter.wait is GoWait.REPLY:
         return False
     if waiter.wait is GoWait.ANYTHING:
         return True
-    knows = supplier.knows is None or waiter.awaited in supplier.knows
+    knows = supplier.knows is None or waiter.awaited in supplier.knows or _is_more_than_a_ticker(supplier)
     listens = supplier.wait is GoWait.CALLER or (supplier.wait is GoWait.INPUT and supplier.in_library)
     if listens and _counts_by_itself(waiter):
         return False

@@ -126,8 +126,13 @@ class Goroutines:
         stuck, found_at = self._last
         if not (stuck and stuck.first.key in self._stuck_since and now - found_at < _HOLDS_FOR):
             return Insight(wakes=any(one.wait is GoWait.TIMER for one in self._goroutines))
-        # Our search for who knows a channel is bounded. So while timers run, news may yet come in a way that we missed.
-        may_be_meant = has_timers and stuck.cause.wait in (GoWait.RECEIVE, GoWait.GROUP)
+        # While timers run, something may yet come in a way that we missed. And a request may be one of many long polls.
+        wait = stuck.cause.wait
+        may_be_meant = (
+            stuck.cause.key[0] in self._came_back
+            if wait is GoWait.REPLY
+            else has_timers and wait is not GoWait.LOCK
+        )
         return Insight(stuck.what, since[stuck.first.key], stuck.cause.location, may_be_meant)
 
     def _find_list(self, memory: Memory) -> int:

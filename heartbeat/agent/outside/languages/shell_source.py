@@ -77,6 +77,10 @@ class Loop:
         if self.keyword == "for" or not self.condition or limited or _UNHURRIED.search(tests):
             return False
         first = self.condition[0]
+        if not any(command.looks_outside for command in (*self.condition, *self.body)):
+            return (
+                False  # It only tests its own variables, as a script does that waits for a trap to set one.
+            )
         programs = [c for c in self.body if not (_IDLE.match(c.text.split()[0]) or c.name in _BRACKETS)]
         if (self.keyword == "until") != ("!" in first.after) or _NOT_YET.search(first.text):
             gives_up = any(command.name in ("break", "return", "exit") for command in self.body)
@@ -109,6 +113,13 @@ class Command:
     is_last: bool = False  # Of its function, or of the script.
     work_follows: bool = False  # Some later command of those does more than to print, tidy up or exit.
 
+    @property
+    def looks_outside(self) -> bool:
+        """Whether it tests a file, or runs a program in order to test or keep the result."""
+        runs = self.name not in (*_BRACKETS, "false") and not _IDLE.match(self.text.split()[0])
+        printed = self.name in ("echo", "printf")
+        return runs or bool(not printed and re.search(r"\$\((?!\()|`| -[defrsSx] ", self.text))
+
     @cached_property
     def name(self) -> str:
         """The program, without its folder and the variables that are set for it."""
@@ -127,6 +138,7 @@ class Script:
 
         for command, following in reversed(list(pairwise(self.commands))):
             tidies = _IDLE.match(following.text.split()[0]) or following.name in ("rm", "kill", "wait")
+            command.is_last |= following.is_last and following.name in ("exit", "return")
             command.work_follows = not command.is_last and (following.work_follows or not tidies)
 
     def calls(self, command: Command) -> list[Command]:
