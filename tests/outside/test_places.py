@@ -1,11 +1,13 @@
 """What stacks and source lines say about a wait."""
 
+import os
 import textwrap
+import time
 
 import pytest
 
 from heartbeat.agent.outside.python.places import place_of, roams, trace_of
-from heartbeat.agent.outside.source.lines import Line, line_of
+from heartbeat.agent.outside.source.lines import Line, SourceLines, line_of
 from heartbeat.core.model.stacks import Frame, Thread
 
 FOLDERS = {"lib": "/usr/lib/python3.11/", "site": "/v/lib/python3.11/site-packages/", "job": "/job/"}
@@ -132,6 +134,15 @@ def test_what_the_source_says_of_a_line(source, true):
 def test_what_a_loop_does_between_its_pauses(head, body, rounds):
     source = f"{head}:\n  {body}\n  time.sleep(1)"
     assert line_of(source.encode(), len(source.splitlines())).rounds.name == rounds
+
+
+def test_no_stall_is_inferred_from_a_file_that_was_changed_after_its_process_started(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text("while not os.path.exists('flag'):\n  time.sleep(1)")
+    for changed_at, is_trusted in (0, True), (time.time() + 60, False):
+        os.utime(script, (changed_at, changed_at))
+        line = SourceLines().line(os.getpid(), "worker", Frame("<module>", str(script), 2))
+        assert line.in_loop and (bool(line.loop), bool(line.ahead)) == (is_trusted, is_trusted)
 
 
 def test_a_loop_over_items_with_no_pause_is_no_spin():

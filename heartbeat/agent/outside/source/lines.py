@@ -11,6 +11,7 @@ import functools
 import os
 import re
 import stat
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -38,6 +39,7 @@ _LARGEST_READ = 4 * 2**20
 _LARGEST_PARSED = 256 * 1024  # Parsing holds the GIL.
 _MOST_LINES_KEPT, _MOST_FILES_KEPT = 4096, 16
 _READ_SECONDS = 1.0
+_CLOCK_ERROR = 5.0
 _FILE_NAME = "heartbeat-watched-source"
 
 # The methods that wait, and what another thread must do to the same object to end each wait.
@@ -98,20 +100,26 @@ class SourceLines:
         if key not in self._known:
             if len(self._known) >= _MOST_LINES_KEPT:
                 self._known.clear()
-            source = procfs.within(_READ_SECONDS, lambda: _source(pid, frame.file))
-            self._known[key] = line_of(source or b"", frame.line, frame.file, callee)
+            source, is_edited = procfs.within(_READ_SECONDS, lambda: _source(pid, frame.file)) or (b"", False)
+            line = line_of(source, frame.line, frame.file, callee)
+            # After a deployment the file may no longer be the code that runs, so no stall may be inferred from it.
+            self._known[key] = (
+                line._replace(needs={}, ahead=None, loop=None, follows_stop=False) if is_edited else line
+            )
         return self._known[key]
 
 
-def _source(pid: int, file: str) -> bytes:
+def _source(pid: int, file: str) -> tuple[bytes, bool]:
+    """The text of the file, and whether it has been changed since the process started."""
     if file == "<string>":
         words = procfs.read(f"/proc/{pid}/cmdline", _LARGEST_PARSED).split(b"\0")
-        return words[words.index(b"-c") + 1] if b"-c" in words[:-1] else b""
+        return words[words.index(b"-c") + 1] if b"-c" in words[:-1] else b"", False
     path = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
     with contextlib.suppress(ValueError):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            return procfs.read(path, _LARGEST_READ)
-    return b""
+        found, process = os.stat(path), procfs.stat(f"/proc/{pid}")
+        if process and stat.S_ISREG(found.st_mode):
+            return procfs.read(path, _LARGEST_READ), found.st_mtime > time.time() - process.age + _CLOCK_ERROR
+    return b"", False
 
 
 def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Line:
