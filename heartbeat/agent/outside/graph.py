@@ -114,7 +114,8 @@ class ThreadGraph:
                 node.stands_since or node.since for node in nodes if node.reading.mode is not Mode.ASIDE
             )
             for node in idle:
-                what = "waiting for work that no thread is left to send"
+                awaited = "a signal" if node.spot is Spot.EVENT else "work"
+                what = f"waiting for {awaited} that no thread is left to send"
                 starved = Reading(Mode.STUCK, what, since=since, starved=True)
                 self.nodes[node.process.pid][node.thread.id] = node._replace(reading=starved)
 

@@ -108,7 +108,7 @@ class PythonStacks:
         return (
             any(map(_may_be_forsaken, tasks))
             or any(place.spot in _POLLING for place in found)
-            or any(one and (is_joined or _may_be_in_vain(one)) for one in loops)
+            or any(one and (is_joined or _may_be_in_vain(one)) and not self._is_emptied(one) for one in loops)
         )
 
     def read(self, worker: str, focus: Collection[int], now: float) -> None:
@@ -202,6 +202,11 @@ class PythonStacks:
         )
         valid_for = _VALID_FOR if place.spot in _POLLING and thread.there_since else fresh_for
         return None if elsewhere or place.chore or now - thread.place_at > valid_for else place
+
+    def _is_emptied(self, loop: Loop) -> bool:
+        """Whether it fills a queue that a thread of this process still takes from."""
+        aheads = (thread.place.ahead for thread in self.process.threads.values() if thread.place)
+        return loop.fills and any(ahead and loop.need and ahead.may_meet(loop.need) for ahead in aheads)
 
     def _company(self) -> set[object]:
         threads = (t for t in self.process.threads.values() if t.place and t.place.location)

@@ -291,13 +291,22 @@ def _follows_stop(path: Sequence[ast.AST]) -> bool:
     while before and not isinstance(statement := before.pop(), ast.ClassDef):
         # The first value that a variable gets is no order to anybody.
         is_first_value = _is_first_value(statement, before)
-        if not (is_first_value or isinstance(statement, ast.If)) and any(
-            _stops(one, statement, joined) for one in walk(statement)
-        ):
+        if not is_first_value and any(_stops(one, statement, joined) for one in _surely_done(statement)):
             return True
         if not all(is_trivial(call) or _JOINS.fullmatch(name(call)) for call in calls(statement)):
             return False
     return False
+
+
+def _surely_done(statement: ast.AST) -> Iterator[ast.AST]:
+    """The assignments and calls that a statement makes itself. A call in a lambda or under a condition is not one."""
+    match statement:
+        case ast.Expr(ast.ListComp(done) | ast.Await(done) | done):
+            yield done
+        case ast.For() | ast.With() | ast.AsyncWith() | ast.Try():
+            yield from (one for inner in statement.body for one in _surely_done(inner))
+        case ast.Assign():
+            yield statement
 
 
 def _is_first_value(statement: ast.AST, before: Sequence[ast.AST]) -> bool:
