@@ -37,6 +37,13 @@ def test_a_wait_for_a_pool_counts_from_the_pools_last_task():
     assert see(process(waits, replace(idle, ran_at=NOW - 3))).since == NOW - 3
 
 
+def test_a_pools_supervisor_does_no_work_even_while_it_spins():
+    """As it does once the pool's thread for results has died."""
+    waits = parked(1, FUTEX, at(4, Spot.RESULT))
+    assert see(process(waits, awake(2, usage=BUSY, last_place=Place(supervises=True)))).since == THEN
+    assert see(process(waits, awake(2, usage=BUSY, last_place=Place(chore=True)))).since is None
+
+
 def test_a_client_that_waits_in_short_turns_is_timed_by_its_connection():
     def client(timeout, *server):
         wait = connection(*(one.pid for one in server), timeout=timeout, silent_for=70.0)

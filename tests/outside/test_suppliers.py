@@ -272,7 +272,8 @@ def test_a_thread_that_was_told_to_stop_may_not_rest(before):
         "timer.cancel()",
         "stop.set(); server.start()",
         "if once: stop.set()",
-        "running = False", "signal.signal(15, lambda *_: server.stop())",
+        "running = False",
+        "signal.signal(15, lambda *_: server.stop())",
         "class Bot: running = False",
     ],
 )

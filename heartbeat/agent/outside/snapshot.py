@@ -258,6 +258,7 @@ class Place(Struct, frozen=True, kw_only=True):
     call: str = ""  # If the spot is PEERS, the name of the call.
     location: str = ""  # The user's own innermost line. Empty in a thread that runs only a library's code.
     chore: bool = False  # The thread only serves the rest of the program: a progress bar, an idle pool.
+    supervises: bool = False  # It only replaces a pool's processes, so it does no work even while it spins.
     pooled: bool = False  # It belongs to a pool, so it may have taken a task whenever it has run.
     in_task: bool = False  # A scheduler, pool or server has called the user's code, which has not returned.
     heads_loop: bool = False  # Waiting here is the first thing that a loop does, as in a consumer.

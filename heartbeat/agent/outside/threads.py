@@ -47,7 +47,8 @@ _NOWHERE = Place()
 
 def read_thread(thread: Thread, process: Process, snapshot: Snapshot) -> Reading:
     reading = _read(thread, process, snapshot)
-    if thread.place and thread.place.chore and reading.mode in WELL - AT_WORK:
+    is_an_idle_chore = thread.place and thread.place.chore and reading.mode in WELL - AT_WORK
+    if is_an_idle_chore or thread.last_place.supervises:
         return Reading(Mode.ASIDE)
     return reading
 

@@ -148,6 +148,7 @@ def place_of(thread: Thread, line: Callable[[Frame, str], Line], peer_call: str 
             spot=spot,
             call=peer_call,
             chore=chore,
+            supervises="/pool.py:_handle_workers" in labels,
             pooled=any(_IN_A_POOL.search(_label(frame)) for frame in frames),
             exiting=bool(frames) and _label(frames[0]).endswith("/threading.py:_shutdown"),
             holds_gil=thread.holds_gil,
