@@ -2,9 +2,11 @@
 
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from heartbeat.agent.outside.descendants import _is_a_loss
 from heartbeat.agent.outside.languages.shell_source import Script
 from heartbeat.core.text import revealed
 from tests.outside.watch import Watch
@@ -67,6 +69,7 @@ def test_a_loop_that_only_tries_one_thing_retries(source):
         "until grep -q FATAL app.log; do sleep 2; done",
         'while [ "$got" != 1 ]; do sleep 1; done',
         "until false; do sleep 1; done",
+        "while [ -f redis.pid ]; do sleep 2; done",
         "while kill -0 $pid; do sleep 1; done",
         "while true; do curl -f $URL || exit 1; sleep 1; done",
         "while true; do if curl -f $URL; then echo fine; else break; fi; sleep 1; done",
@@ -125,3 +128,13 @@ def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_s
     with Watch(pids) as watch:
         watch.until(is_right)
         assert not any(seen.deadline for name, seen in watch.look().items() if name not in stuck)
+
+
+@pytest.mark.parametrize(("command_began", "is_lost"), [(1.0, True), (41.0, False)])
+def test_a_server_in_the_background_is_lost_unless_the_script_has_gone_on_since_its_death(
+    command_began, is_lost
+):
+    shell = SimpleNamespace(pid=1, born_at=0.0, program="/bin/bash")
+    server = SimpleNamespace(pid=2, born_at=0.5, alive_at=40.0, listens=True)
+    command = SimpleNamespace(born_at=command_began, stat=SimpleNamespace(parent=1))
+    assert _is_a_loss(server, shell, SimpleNamespace(at=41.0), {3: command}) is is_lost

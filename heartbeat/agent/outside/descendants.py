@@ -16,6 +16,7 @@ from heartbeat.agent import process_state
 from heartbeat.agent.assembly.found import Found, Seat
 from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.languages.scripts import SHELLS
 from heartbeat.agent.outside.process_groups import has_joined, spawned_ranks
 from heartbeat.agent.outside.reader import Reader
 from heartbeat.agent.outside.snapshot import Call
@@ -266,9 +267,7 @@ class Descendants:
                 self._offered.add(child)
             elif death.listed or now - death.ending.at < (1.0 if self._short else _SUCCESSOR_WITHIN):
                 continue
-            elif not subject.moving and _is_a_loss(
-                child, parent, death.ending, unnoticed=child.pid in members
-            ):
+            elif not subject.moving and _is_a_loss(child, parent, death.ending, members):
                 death.listed = True
                 detail = Ours(f"{death.ending.detail}; its parent goes on, and has started no other")
                 self._list(child, replace(seen, ending=replace(death.ending, detail=detail)), subject)
@@ -328,16 +327,19 @@ def _succeeds(one: FollowedProcess, death: _Death) -> bool:
     return alike and one.born_at > max(child.born_at + 1, min(child.alive_at, death.ending.at) - 1)
 
 
-def _is_a_loss(child: FollowedProcess, parent: FollowedProcess, ending: Ending, unnoticed: bool) -> bool:
-    """Whether a death is more than the failure of one command, which its parent has seen and dealt with.
-
-    `unnoticed` says that the parent has not collected the child's exit status.
-    """
+def _is_a_loss(
+    child: FollowedProcess, parent: FollowedProcess, ending: Ending, members: Mapping[int, FollowedProcess]
+) -> bool:
+    """Whether a death is more than the failure of one command, which its parent has seen and dealt with."""
     early = child.born_at - parent.born_at
     if early > _FIXTURE and early > ending.at - child.born_at:
         return False  # It was there for one task, and for less than half of its parent's life.
-    if unnoticed:
+    if child.pid in members:  # Its parent has not collected its exit status.
         # A parent that collects its children one after another gets to this one in time.
         collects = any(thread.call and thread.call.call is Call.CHILD for thread in parent.threads.values())
         return bool(ending.signal) or (child.was_parked and not collects)
+    if os.path.basename(parent.program) in SHELLS:
+        # A shell collects a background job without a thought. It has not noticed if it still runs the same command.
+        others = [one.born_at for one in members.values() if one.stat.parent == parent.pid]
+        return child.listens and bool(others) and child.born_at - 1 <= max(others) < child.alive_at
     return parent.listens and child.was_parked

@@ -126,14 +126,22 @@ class Goroutines:
         stuck, found_at = self._last
         if not (stuck and stuck.first.key in self._stuck_since and now - found_at < _HOLDS_FOR):
             return Insight(wakes=any(one.wait is GoWait.TIMER for one in self._goroutines))
-        # While timers run, something may yet come in a way that we missed. And a request may be one of many long polls.
-        wait = stuck.cause.wait
-        may_be_meant = (
-            stuck.cause.key[0] in self._came_back
-            if wait is GoWait.REPLY
-            else has_timers and wait is not GoWait.LOCK
+        return Insight(
+            stuck.what,
+            since[stuck.first.key],
+            stuck.cause.location,
+            self._may_be_meant(stuck.cause, has_timers),
         )
-        return Insight(stuck.what, since[stuck.first.key], stuck.cause.location, may_be_meant)
+
+    def _may_be_meant(self, cause: Goroutine, has_timers: bool) -> bool:
+        """Whether a healthy program could look the same for any length of time."""
+        if cause.wait is GoWait.REPLY:
+            return cause.key[0] in self._came_back  # It may be one of many long polls.
+        if (
+            cause.wait is GoWait.LOCK
+        ):  # A goroutine that pauses may hold it, and know it in a way that we missed.
+            return any(one.wait is GoWait.TIMER and not one.in_library for one in self._goroutines)
+        return has_timers
 
     def _find_list(self, memory: Memory) -> int:
         """The address of the runtime's list of all goroutines, which in a stripped program has no name.
@@ -193,7 +201,7 @@ class Goroutines:
         on_channels = (GoWait.SEND, GoWait.RECEIVE, GoWait.ANYTHING)
         channels = {stack.goroutine.awaited for stack in stacks if stack.goroutine.wait in on_channels}
         variables = b"".join(
-            memory(at, min(size, _LARGEST_GLOBALS)) for at, _, size in self._globals if awaited
+            memory(at, min(size // 8 * 8, _LARGEST_GLOBALS)) for at, _, size in self._globals if awaited
         )
         in_globals = {
             one for one in awaited if len(awaited) > _MOST_SOUGHT or one.to_bytes(8, "little") in variables

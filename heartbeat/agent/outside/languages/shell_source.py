@@ -29,7 +29,7 @@ _COUNTS = re.compile(r"\(\(|\+=|\b(?:let|expr)\b")
 _NAMES = re.compile(r"[A-Za-z_]\w*")
 # The condition of a `while` that says "not yet", or that another holds a lock.
 _NOT_YET = re.compile(
-    r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*(?:lock|pid))|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
+    r"^\[\[? (?:! |-z |.* (?:!=|-ne) |-[efd] \S*lock)|^test ! |\b(?:fuser|lsof) .*lock", re.IGNORECASE
 )
 # A script may wait for as long as it likes to be told to stop, for a job or a process to end, for a time of day, for a
 # failure on which it is to act, or as a standby for a lock that a living process holds.
