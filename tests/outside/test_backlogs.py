@@ -3,7 +3,7 @@
 import pytest
 
 from heartbeat.agent.outside.backlogs import Backlogs, Written
-from heartbeat.agent.outside.sockets import Socket
+from heartbeat.agent.outside.kernel.sockets import Socket
 
 
 def listener(queued):

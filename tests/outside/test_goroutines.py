@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages.executables import Executable
 from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, stuck_goroutines
 from heartbeat.agent.outside.languages.goroutines import Goroutines

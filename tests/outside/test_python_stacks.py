@@ -2,8 +2,8 @@
 
 import os
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.source.lines import SourceLines
 from heartbeat.core.model.stacks import Frame, Thread

@@ -2,7 +2,8 @@
 
 import pytest
 
-from heartbeat.agent.outside import followed, procfs
+from heartbeat.agent.outside import followed
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.core.text import revealed
 from tests.outside.programs import HANGS, WELL
 from tests.outside.watch import Watch, start

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.probes.kernel_files import text_of
 
 _CONTAINER = re.compile(r"(?:.*[-:])?(?<!conmon-)([0-9a-f]{64})(?:\.scope)?")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from heartbeat.agent.kubernetes import cgroups, records
 from heartbeat.agent.kubernetes.containers import Container
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.probes.kernel_files import text_of
 from heartbeat.system.tasks import in_thread
 

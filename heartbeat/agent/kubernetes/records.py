@@ -9,7 +9,7 @@ import re
 from pathlib import PurePosixPath
 
 from heartbeat.agent import folders
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 
 _LOCAL = frozenset({"tmpfs", "overlay", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs"})
 _MOST_BYTES = 2**20

@@ -12,8 +12,8 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Struct
 
-from heartbeat.agent.outside import procfs
-from heartbeat.agent.outside.sockets import sockets_of
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.sockets import sockets_of
 
 DEADLINE = 6.0  # For one whole conversation.
 _PEERS_WITHIN = 2  # How long the service is to wait for the other processes.

@@ -12,8 +12,8 @@ import math
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
+from heartbeat.agent.outside.kernel.sockets import Socket
 from heartbeat.agent.outside.snapshot import Backlog
-from heartbeat.agent.outside.sockets import Socket
 from heartbeat.core.model.doing import Standstill
 from heartbeat.core.text import count
 

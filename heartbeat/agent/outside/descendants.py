@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from heartbeat.agent import process_state
 from heartbeat.agent.assembly.found import Found, Seat
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages.scripts import SHELLS
 from heartbeat.agent.outside.process_groups import has_joined, spawned_ranks
 from heartbeat.agent.outside.reader import Reader

@@ -10,10 +10,10 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.system_calls import SystemCall, kernel_function, may_trace, system_call
 from heartbeat.agent.outside.python.places import Trace
 from heartbeat.agent.outside.snapshot import Call, Insight, Place, Thread, Usage, Wait
-from heartbeat.agent.outside.system_calls import SystemCall, kernel_function, may_trace, system_call
 
 RUNNING = "running"  # The `manner` of a thread that is in no system call.
 _WINDOW = 6.0  # Rates are taken over this many seconds.

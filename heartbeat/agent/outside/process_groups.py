@@ -7,9 +7,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
-from heartbeat.agent.outside.sockets import sockets_of
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.sockets import sockets_of
 
 # Torch names the threads that serve a process group. The kernel keeps 15 characters.
 _THREADS = (b"pt_gloo_runloop", b"gloo_tcp_loop", b"pt_nccl_watchd", b"pt_nccl_heartb")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.backlogs import Backlogs, Written
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
-from heartbeat.agent.outside.holders import Holders
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.holders import Holders
+from heartbeat.agent.outside.kernel.system_calls import registered
 from heartbeat.agent.outside.languages.insights import Insights
 from heartbeat.agent.outside.python.places import roams
 from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.snapshot import Backlog, Call, Place, Process, Snapshot, Spot, Thread, Usage
 from heartbeat.agent.outside.source.lines import SourceLines
 from heartbeat.agent.outside.subjects import Subject
-from heartbeat.agent.outside.system_calls import registered
 from heartbeat.agent.supervise.process_tree import helpers
 from heartbeat.core.model.doing import Standstill
 from heartbeat.core.text import printable

@@ -16,9 +16,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.descendants import Descendants
 from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python.schedule import StackSchedule
 from heartbeat.agent.outside.python.stacks import PythonStacks
 from heartbeat.agent.outside.reader import Family, Reader

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.sources.base import Setup, Source
 from heartbeat.agent.sources.process import ProcessSource
 from heartbeat.core.errors import UsageError

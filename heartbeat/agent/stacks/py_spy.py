@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python import coroutines
 from heartbeat.agent.stacks.lent_reads import run_with_reads_of
 from heartbeat.agent.stacks.location import locate, locate_in_job

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import psutil
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.worker import identity, launchers
 
 T = TypeVar("T")

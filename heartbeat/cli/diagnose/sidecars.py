@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.cli.diagnose.account import COUNTED
 from heartbeat.cli.diagnose.processes import Process, ProcessTable
 from heartbeat.core.errors import HeartbeatError

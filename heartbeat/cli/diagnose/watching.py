@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from heartbeat.agent.agent import Agent, Draining
 from heartbeat.agent.assembly.merging import Merger
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.view import OutsideView
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.saved_workers import SavedWorkers

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 
 # From elf.h, for 64-bit programs on little-endian machines.
 _MAGIC = b"\x7fELF\x02\x01"

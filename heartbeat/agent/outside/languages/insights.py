@@ -4,8 +4,8 @@ import os
 import struct
 from collections.abc import Collection, Sequence
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages.executables import Executable
 from heartbeat.agent.outside.languages.goroutines import Goroutines
 from heartbeat.agent.outside.languages.scripts import SHELLS, FollowedScript, command_awaiting_input

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess, runs_python
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages.executables import Executable, memory_of, text_at
 from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
 from heartbeat.agent.outside.snapshot import End, Insight, Spot, Thing, Usage

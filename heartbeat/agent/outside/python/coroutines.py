@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.stacks.location import is_users
 from heartbeat.core.model.stacks import TASKS_NAME, Frame, Thread
 from heartbeat.core.text import count, printable

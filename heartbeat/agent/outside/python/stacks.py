@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.event_loops import AMONG_TASKS
 from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread, runs_python
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python import places
 from heartbeat.agent.outside.python.circling import Circlings
 from heartbeat.agent.outside.python.tasks import FollowedTasks

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from heartbeat.agent.outside import procfs
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python.coroutines import MOST_MEMORY, SECONDS, Coroutines, event_loops
 from heartbeat.agent.outside.snapshot import Place, Spot, Task
 from heartbeat.core.model.stacks import Thread

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.snapshot import Ahead, Deed, Loop, Need, Rounds
 from heartbeat.agent.outside.source import loops, syntax
 from heartbeat.agent.outside.source.loops import PAUSES, READS

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.sockets import Socket, sockets_of
+from heartbeat.agent.outside.kernel.system_calls import SystemCall, kernel_function
 from heartbeat.agent.outside.snapshot import Call, End, Thing, Wait
-from heartbeat.agent.outside.sockets import Socket, sockets_of
-from heartbeat.agent.outside.system_calls import SystemCall, kernel_function
 from heartbeat.worker.record import layout
 
 _TERMINAL = re.compile(r"/dev/(?:pts/|tty|ptmx|console)")

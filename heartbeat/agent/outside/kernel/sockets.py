@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 
 _MOST = 50_000
 _ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN = 1, 2, 8, 10

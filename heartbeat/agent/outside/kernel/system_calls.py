@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from heartbeat.agent.outside import procfs
+from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.snapshot import Call
 
 # The calls that sleep, with their numbers on x86-64 and on Arm64.
