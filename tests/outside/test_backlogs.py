@@ -69,6 +69,7 @@ def test_callers_that_leave_a_server_which_writes_nothing_were_not_answered():
 
     assert after(lambda n: Written(500 + 8 * n, n)).since == 100
     assert after(lambda n: Written(500 * n, n)) is None and after(lambda n: None) is None
+    assert after(lambda n: Written(8 * n, n)) is None  # A sink for logs, which never answers.
     assert after(lambda n: Written(-500 * n, n)) is None
 
 

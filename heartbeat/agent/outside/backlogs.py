@@ -48,7 +48,10 @@ class Backlogs:
         # By socket: how much had been taken from it, how much was queued, and since when nothing was taken.
         self._queues: dict[str, tuple[Hashable, int, float]] = {}
         self._asking: set[str] = set()
-        self._written, self._wrote_at = Written(-math.inf, 0), 0.0
+        self._written = Written(0, 0)
+        self._wrote_at: float | None = (
+            None  # None for a server that has never answered, and so may not mean to.
+        )
         self._gone = 0  # The callers that have left since the server last wrote.
 
     def note(
@@ -119,7 +122,7 @@ class Backlogs:
             self._gone += len(self._asking - accepted.keys())
         asking = {key: one for key, one in accepted.items() if one.heard_last and not one.sent}
         self._asking = {key for key, one in asking.items() if one.received_ago > _UNANSWERED_FOR}
-        if self._gone < _LEAST_GONE or not asking:
+        if self._wrote_at is None or self._gone < _LEAST_GONE or not asking:
             return None
         door = next(iter(asking.values())).door
         return Backlog(f"requests to {door} not answered, whose callers give up", self._wrote_at, sure=False)
