@@ -79,7 +79,7 @@ def test_notify_messages_and_beat_beneath_a_service_manager(lab):
 
         tell(run, 'test -z "$WATCHDOG_PID" -a "$WATCHDOG_USEC" = 1000000 || exit 9')
         send("READY=1", "STATUS=warm")
-        run.wait_for("job", "healthy", reason="alive; warm")
+        run.wait_for("job", "healthy", saying="; warm")
         tell(run, f"{HEARTBEAT} beat --step 41")
         run.wait_for("job", "stalled", step=41)
         send("EXTEND_TIMEOUT_USEC=600000000")
