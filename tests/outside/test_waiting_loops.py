@@ -153,6 +153,12 @@ def test_a_loop_is_timed_anew_when_a_thread_leaves_that_may_have_ended_its_wait(
     assert circlings.of(1, 41.0) is None
 
 
+def test_a_poll_in_a_task_stays_in_view_between_its_stacks():
+    circling = Circling(POLLS, "job.py:4", THEN)
+    polls = awake(2, wait=sleep(1), last_place=at(4, in_task=True), circling=circling)
+    assert see(process(parked(1, LISTENS, at(1)), polls)).since == THEN
+
+
 def test_a_poll_is_a_stall_that_is_never_confirmed_and_none_if_something_works_for_it():
     def polls(id):
         return awake(id, at(4), wait=sleep(1), circling=Circling(POLLS, "job.py:4", THEN))

@@ -66,7 +66,8 @@ class Party:
     @property
     def is_idle(self) -> bool:
         """Whether it waits as a consumer does, which is no fault as long as nobody waits for it in turn."""
-        return self.place.heads_loop or self.place.paces_loop or self.node.reading.mode is Mode.IDLE
+        repeats = self.place.heads_loop or self.place.paces_loop or self.node.reading.mode is Mode.IDLE
+        return repeats and not self.circling
 
 
 def parties_of(worker: Worker) -> list[Party]:
@@ -88,7 +89,8 @@ def parties_of(worker: Worker) -> list[Party]:
 
 def _parties(node: Node, worker: Worker) -> Iterator[Party]:
     thread, mode = node.thread, node.reading.mode
-    place, wait = thread.place or Place(), thread.wait
+    # A thread that has woken since its last stack has no place, but one that circles is known to be in its loop still.
+    place, wait = thread.place or (thread.last_place if thread.circling else Place()), thread.wait
     ahead = thread.last_place.ahead  # It holds however old it is, since a thread can only ever do less.
     if thread.tasks:
         yield _event_loop(node, place)
@@ -173,9 +175,9 @@ def is_certain(need: Need, node: Node) -> bool:
 
 def _is_all_in_view(node: Node) -> bool:
     """Whether every process that may share its queues, pipes and variables is a part of its worker."""
-    process, wait, place = node.process, node.thread.wait, node.thread.place
+    process, wait = node.process, node.thread.wait
     holders = (pid for end in (wait.ends if wait and not node.thread.tasks else ()) for pid in end.holders)
-    has_unseen_parent = bool(place and place.forked) and process.pid == process.family[0]
+    has_unseen_parent = node.thread.last_place.forked and process.pid == process.family[0]
     return {*process.children, *holders} <= set(process.family) and not has_unseen_parent
 
 

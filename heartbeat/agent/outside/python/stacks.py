@@ -151,7 +151,9 @@ class PythonStacks:
             thread.foreign = stack is None and thread.id != process.pid and 0 not in by_id
             thread.place_at, thread.read_in = now, thread.manner
             before, place = thread.place, place_of(stack) if stack else None
-            if place and place.joins:
+            if before and before.supervises:
+                place = before  # It never does anything else, and its stacks are often torn while it spins.
+            elif place and place.joins:
                 place = replace(place, joined=_joined(thread.id, variables))
             thread.place = place
             thread.may_be_misread = thread.id == process.pid and not (before and before.chore)
