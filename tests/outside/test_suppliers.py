@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from heartbeat.agent.outside.python.places import place_of
-from heartbeat.agent.outside.snapshot import Call, Circling, Place, Spot, Task, Wait
+from heartbeat.agent.outside.snapshot import Ahead, Call, Circling, Place, Spot, Task, Wait
 from heartbeat.agent.outside.source.lines import line_of
 from heartbeat.core.model.stacks import Frame, Thread
 from tests.outside.snapshots import FUTEX, LISTENS, NOW, THEN, at, awake, parked, process, see, sleep
@@ -242,7 +242,7 @@ SUPPLIER_GONE = {
 @pytest.mark.parametrize("program", SUPPLIER_GONE.values(), ids=SUPPLIER_GONE)
 def test_a_heartbeat_excuses_no_wait_but_a_thread_that_can_end_it_does(program):
     stuck = seen(program)
-    assert (stuck.doing, stuck.since, stuck.deadline, stuck.standstill) == ("still", THEN, 60, "task")
+    assert (stuck.doing, stuck.since, stuck.deadline, stuck.standstill) == ("still", THEN, 60, "limited")
     assert line(program, "(main|task): (?!sleep)" if "task:" in program else "main") in stuck.what
     assert seen(program, well=True).since is None
 
@@ -257,7 +257,7 @@ SHUTDOWN = """
 """
 
 
-@pytest.mark.parametrize("before", ["stop.set()", "self.running = False", "jobs.put(None)", "server.stop()"])
+@pytest.mark.parametrize("before", ["stop.set()", "self.running = False", "server.stop()"])
 def test_a_thread_that_was_told_to_stop_may_not_rest(before):
     program = SHUTDOWN.format(before=before)
     stuck = seen(program)
@@ -410,6 +410,12 @@ def test_a_heartbeat_may_outlive_only_a_main_thread_that_did_nothing_but_start_i
     exits = parked(1, FUTEX, Place(spot=Spot.HELPERS, exiting=True, joins=True))
     assert seen("", exits).since is None
     assert seen("", replace(exits, active=True)).location == line("", "thread")
+
+
+def test_what_the_source_suggests_does_not_hide_a_later_stall_that_can_be_confirmed():
+    stuck = parked(7, sleep(9999), at(2, in_task=True), last_place=Place(ahead=Ahead()))
+    assert seen(EVENT, replace(stuck, ran_at=NOW - 5)).standstill == "limited"
+    assert seen(EVENT, replace(stuck, ran_at=NOW - 61)).standstill == "task"
 
 
 def test_a_wait_counts_from_the_last_task_of_a_pool():

@@ -93,7 +93,7 @@ def _parties(node: Node, worker: Worker) -> Iterator[Party]:
     place, wait = thread.place or (thread.last_place if thread.circling else Place()), thread.wait
     ahead = thread.last_place.ahead  # It holds however old it is, since a thread can only ever do less.
     if thread.tasks:
-        yield _event_loop(node, place)
+        yield _event_loop(node, thread.last_place)
         limited = any(may_time_out(task.place) for task in thread.tasks)
         yield from (_task(node, task, limited) for task in thread.tasks)
     elif _is_blocked_by_its_own(node, worker):

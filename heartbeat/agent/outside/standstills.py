@@ -79,10 +79,14 @@ def backlog_or_stuck(worker: Worker) -> Sighting | None:
     backlog = _backlog(worker)
     if backlog and backlog.standstill is Standstill.BACKLOG and _due_at(backlog) <= worker.snapshot.now:
         return backlog
-    stuck, inferred = _stuck(worker), forsaken(worker)
-    if stuck and inferred and _due_at(stuck) <= _due_at(inferred) + _SAME_STANDSTILL:
-        inferred = None  # What the kernel shows is surer than what the source suggests.
-    return min(filter(None, (backlog, stuck, inferred)), key=_due_at, default=None)
+    shown, inferred = (
+        min(filter(None, (backlog, _stuck(worker))), key=_due_at, default=None),
+        forsaken(worker),
+    )
+    # What the source suggests is never confirmed, so it must not hide what the kernel shows.
+    if shown and inferred and _due_at(shown) > max(worker.snapshot.now, _due_at(inferred) + _SAME_STANDSTILL):
+        return inferred
+    return shown or inferred
 
 
 def blame(node: Node, reach: Reach) -> Node:

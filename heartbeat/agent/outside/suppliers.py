@@ -5,7 +5,7 @@ progress bar and an idle health server. Here the program's source narrows it dow
 thread or task has the code that is still `Ahead` of it. A wait is **forsaken** if nobody who can go on has its need
 ahead. A join is forsaken if none of those that it waits for will finish.
 
-The source is weaker evidence than the kernel, so whatever is found here is confirmed as late as a slow task is.
+Source text is too weak a proof to wake anybody, so whatever is found here is shown as a stall and never confirmed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def forsaken(worker: Worker) -> Sighting | None:
         location=next(filter(None, (party.location for party in parties)), ""),
         since=since,
         deadline=worker.patience.alone,
-        standstill=Standstill.LIMITED if _asks_outside(parties[0]) else Standstill.TASK,
+        standstill=Standstill.LIMITED,
     )
 
 
@@ -87,7 +87,7 @@ class _Scene:
             # Beside a server, a main thread polls in order to stay alive.
             stays_alive = party is self._lead and not loop.retries and any(map(_serves, steady))
             is_needed = party in needed or party.place.in_task
-            if not _asks_outside(party) or (is_needed and not (is_helped or stays_alive)):
+            if (loop.spins and loop.carried) or (is_needed and not (is_helped or stays_alive)):
                 yield party.circling.since, [party]
 
     def _explain(self, party: Party) -> list[Party]:
@@ -216,12 +216,6 @@ def _consumer(party: Party) -> Need | None:
     """What another party has to do with the queue that this one keeps filling."""
     need = party.circling.loop.need if party.circling and party.circling.loop.fills else None
     return need if need and is_certain(need, party.node) else None
-
-
-def _asks_outside(party: Party) -> bool:
-    """A healthy sensor may poll for a file, a port or a status for any length of time, so that is never confirmed."""
-    loop = party.circling.loop if party.circling else None
-    return loop is not None and not loop.need and not (loop.spins and loop.carried)
 
 
 def _works(party: Party) -> bool:

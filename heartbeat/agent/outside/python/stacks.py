@@ -107,7 +107,7 @@ class PythonStacks:
         is_joined = any(thread.place and thread.place.joins for thread in self.process.threads.values())
         return (
             any(map(_may_be_forsaken, tasks))
-            or any(place.spot in _POLLING for place in found)
+            or any(place.spot in _POLLING or place.stopping for place in found)
             or any(one and (is_joined or _may_be_in_vain(one)) and not self._is_emptied(one) for one in loops)
         )
 

@@ -52,7 +52,6 @@ _ENDED_BY = {
 }
 AWAIT = "await"  # Stands for the method where a coroutine awaits a future.
 _ENDS_ITS_OBJECT = re.compile(r"cancel|terminate|kill|stop|shutdown")
-_SENTINEL = re.compile(r"None|sentinel|poison|stop|done|end", re.IGNORECASE)
 _CLEANS_UP = re.compile(r"close|clean|shutdown|stop|cancel|terminate|kill|join|exit|disconnect")
 _JOINS = re.compile(r"join|gather|wait|result")
 _TIME_LIMITS = re.compile(r"timeout(?:_at)?|fail_after|move_on_after")
@@ -323,8 +322,6 @@ def _stops(node: ast.AST, statement: ast.AST, joined: set[str]) -> bool:
             return bool((STOP_WORDS if value else syntax.ALIVE_WORDS).search(name(flag)))
         case ast.Call(ast.Attribute(flag, "set" | "clear" as method)):
             return bool((STOP_WORDS if method == "set" else syntax.ALIVE_WORDS).search(name(flag)))
-        case ast.Call(ast.Attribute(_, "put" | "put_nowait"), [item]):
-            return bool(_SENTINEL.fullmatch(ast.unparse(item).strip("'_")))
         case ast.Call(ast.Attribute(_, method), []) if _ENDS_ITS_OBJECT.fullmatch(method):
             return bool(names(*header(statement)) & joined - {"self", "asyncio", method})
     return False
