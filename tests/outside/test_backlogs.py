@@ -56,7 +56,7 @@ def test_a_new_callers_bytes_do_not_displace_a_backlog_that_has_lasted():
         return last(left | {"l": listener(0), "c": caller(queued=1, received=80)})
 
     assert after(40.0).since == -40
-    assert after(10.0).sure
+    assert after(10.0).since == -10 and after(1.0).sure
 
 
 def test_callers_that_leave_a_server_which_writes_nothing_were_not_answered():

@@ -81,13 +81,15 @@ class Backlogs:
         self._accepted = accepted.keys()
         found = self._untaken(sockets, {*consumed, *(() if attended else accepted)}, now)
         found += filter(None, [_abandoned(accepted, now), self._answers_nobody(accepted, written, now)])
-        pile = self.held.note(accepted, now)
-        # One that has lasted is not displaced by the bytes of each new caller, which would begin the count again.
+        pile = self.held.note(accepted, now, given_up=self._gone > 0 and self._wrote_at is not None)
+        # Each new caller's bytes wait for a moment. That must not displace an older backlog, and begin the count again.
         lasting = [backlog for backlog in found if now - backlog.since >= _LASTING]
-        untaken = any(backlog.sure and now - backlog.since >= _UNANSWERED_FOR for backlog in found)
-        if pile and not (lasting or untaken):
+        older = [backlog for backlog in found if now - backlog.since >= _UNANSWERED_FOR]
+        if pile and not (lasting or any(backlog.sure for backlog in older)):
             return pile
-        return min(lasting or found, key=lambda backlog: (not backlog.sure, backlog.since), default=None)
+        return min(
+            lasting or older or found, key=lambda backlog: (not backlog.sure, backlog.since), default=None
+        )
 
     def _untaken(self, sockets: Sockets, to_be_read: Collection[str], now: float) -> list[Backlog]:
         """An overloaded server always has a queue, so each is timed from when something was last taken from it."""
@@ -158,8 +160,8 @@ class HeldRequests:
         self._first_look = math.inf
         self._piled = False
 
-    def note(self, accepted: Sockets, now: float) -> Backlog | None:
-        """A backlog if the requests pile up."""
+    def note(self, accepted: Sockets, now: float, given_up: bool) -> Backlog | None:
+        """A backlog if they pile up. With `given_up`, those that are gone are known to have had no answer."""
         self._first_look = min(self._first_look, now)
         held = [
             (k, one) for k, one in accepted.items() if one.heard_last and one.received_ago > _UNANSWERED_FOR
@@ -168,7 +170,9 @@ class HeldRequests:
         asked_at: dict[Hashable, float] = {
             (key, one.sent, one.received - one.abandoned): now - one.received_ago for key, one in held
         }
-        holds = (now - at for request, at in self._asked_at.items() if request not in asked_at)
+        holds = (
+            now - at for request, at in self._asked_at.items() if request not in asked_at and not given_up
+        )
         self._longest_hold = max([self._longest_hold, *(hold for hold in holds if hold < _LONGEST_HOLD)])
         self._asked_at = asked_at
         times = sorted(asked_at.values())
