@@ -134,14 +134,12 @@ class Goroutines:
         )
 
     def _may_be_meant(self, cause: Goroutine, has_timers: bool) -> bool:
-        """Whether a healthy program could look the same for any length of time."""
+        """Who knows which channel is only inferred. So a standstill is sure only if nothing but a signal is awaited."""
         if cause.wait is GoWait.REPLY:
             return cause.key[0] in self._came_back  # It may be one of many long polls.
-        if (
-            cause.wait is GoWait.LOCK
-        ):  # A goroutine that pauses may hold it, and know it in a way that we missed.
-            return any(one.wait is GoWait.TIMER and not one.in_library for one in self._goroutines)
-        return has_timers
+        return has_timers or any(
+            one.wait in (GoWait.RUNNING, GoWait.CALLER, GoWait.INPUT) for one in self._goroutines
+        )
 
     def _find_list(self, memory: Memory) -> int:
         """The address of the runtime's list of all goroutines, which in a stripped program has no name.

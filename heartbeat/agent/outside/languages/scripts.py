@@ -244,7 +244,9 @@ def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedPr
         1
     ) != caller.descriptors.get(1)
     if in_turn and fed_by_caller and own_output and not (runs_python(caller) or runs_python(command)):
-        return Insight("waiting for input that its caller neither sends nor ends", thread.ran_at)
+        return Insight(
+            "waiting for input that its caller neither sends nor ends", thread.ran_at, may_be_meant=True
+        )
     return None
 
 
