@@ -40,9 +40,12 @@ with concurrent.futures.ProcessPoolExecutor(1) as pool:
         pool.submit(time.sleep, 0.2).result()
 raise ValueError("the password is hunter2")
 """
+# Its wait lasts for minutes, so it has a count. An endless poll would be a stall.
 GREEDY = """
 import os, time
-while not os.path.exists("/tmp/grow"):
+for _ in range(10**6):
+    if os.path.exists("/tmp/grow"):
+        break
     time.sleep(0.2)
 held = b"x" * 2**28 if os.path.exists("/sys/fs/cgroup/memory.limit_in_bytes") else os._exit(137)
 """
