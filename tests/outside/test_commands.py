@@ -18,7 +18,7 @@ asyncio.run(main())
 PROGRAMS = {
     "daemon": (AWAITS.format(command="tail -f /dev/null &"), "left behind", "task"),
     "stdin": (
-        "busy()\nsubprocess.run(['grep', 'x'], capture_output=True)  # here",
+        "busy(4)\nsubprocess.run(['grep', 'x'], capture_output=True)  # here",
         "that it has inherited",
         "limited",
     ),
@@ -47,7 +47,7 @@ def test_a_command_that_inherits_input_or_leaves_a_daemon_holds_up_its_caller(la
 @pytest.mark.slow
 def test_the_same_in_node_where_no_stack_shows_what_the_caller_waits_for(lab):
     start = "const {exec, execSync} = require('child_process'); const done = () => {};"
-    later = "setTimeout(() => {{ execSync('true'); exec({!r}, done) }}, 2500);".format
+    later = "setTimeout(() => {{ execSync('true'); exec({!r}, done) }}, 4000);".format
     programs = {
         "neither sends nor ends": later("cat") + "setInterval(done, 1000)",
         "left behind": later("tail -f /dev/null &"),

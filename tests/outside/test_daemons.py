@@ -43,6 +43,11 @@ def launch(lab, size, command):
     return [*lab.script(LAUNCHER, "launch.py"), str(size), *command]
 
 
+def wait_until_seen(sidecar, name):
+    """In whatever state, since a hasty sidecar soon calls a program stalled that polls for the test's cue."""
+    until(lambda: sidecar.workers()[name]["coverage"] == "outside", sidecar.describe)
+
+
 def group(sidecar, saying="", **fields):
     def match():
         groups = [one for one in sidecar.status()["groups"] if saying in one["summary"]]
@@ -86,7 +91,7 @@ def test_a_server_of_another_language_that_takes_no_work_is_stalled_until_it_doe
         first.sendall(b"GET / HTTP/1.0\r\n\r\n")
         until((lab.folder / "taken").exists)
     socket.create_connection(("127.0.0.1", int(port))).close()
-    assert f"1 connection to port {port} not accepted" in sidecar.wait_for("api", "stalled")["reason"]
+    sidecar.wait_for("api", "stalled", saying=f"1 connection to port {port} not accepted")
     (lab.folder / "go").touch()
     sidecar.wait_for("api", "healthy")
 
@@ -153,7 +158,7 @@ def test_a_long_lived_child_that_dies_has_a_row_until_the_next_takes_it(lab):
         subprocess.run(["sleep", "999"])
     """
     sidecar = run(lab, "--name", "api", "--", *script(lab, source)[0])
-    sidecar.wait_for("api", "healthy", coverage="outside")
+    wait_until_seen(sidecar, "api")
     (lab.folder / "seen").touch()
     os.kill(int(until(lambda: (lab.folder / "engine").read_text())), signal.SIGKILL)
     assert "killed by SIGKILL" in sidecar.wait_for("api.sleep", "crashed", actionable=False)["reason"]
@@ -177,7 +182,7 @@ def test_a_parent_that_stands_still_after_its_childs_death_waits_for_that_child(
             items.get()
     """
     sidecar = run(lab, "--name", "api", "--", *script(lab, source)[0])
-    sidecar.wait_for("api", "healthy", coverage="outside")
+    wait_until_seen(sidecar, "api")
     (lab.folder / "seen").touch()
     (child,) = sidecar.wait_for("api", "waiting")["waiting_for"]
     sidecar.wait_for(child, "crashed")

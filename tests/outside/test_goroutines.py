@@ -3,6 +3,8 @@
 import contextlib
 import platform
 import re
+import struct
+import time
 
 import pytest
 
@@ -105,10 +107,12 @@ def test_the_goroutines_of_a_real_server_are_read_from_its_memory(lab):
 
     def main_goroutine():
         process = FollowedProcess(pid, procfs.stat(f"/proc/{pid}"), 0.0)
-        with contextlib.suppress(LookupError):  # Until its runtime has started.
+        with contextlib.suppress(LookupError, ValueError, struct.error):  # Until its runtime has started.
             found = Goroutines(process, Executable(pid)).read()
             return next((one for one in found if one.is_main and one.wait is GoWait.CALLER), None)
 
     assert re.fullmatch(r"\w+\.go:[1-9][0-9]*", until(main_goroutine).location)
+    began = time.monotonic()
     with Watch({"proxy": pid}) as watch:
-        watch.until(lambda _, seen: seen.doing == "resting")
+        # The view reads no goroutines of a process that has only just started.
+        watch.until(lambda _, seen: time.monotonic() - began > 2 and seen.doing == "resting")

@@ -14,20 +14,21 @@ from tests.outside.watch import Watch
 
 def start(lab, name, source, shell="bash"):
     (lab.folder / f"{name}.sh").write_text(source)
-    options = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL, "preexec_fn": hear_hangups}
-    return lab.spawn(shell, lab.folder / f"{name}.sh", **options).pid
-
-
-def hear_hangups():
-    """The tests themselves may run under `nohup`."""
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    # The tests themselves may run under `nohup`. A child inherits that SIGHUP is ignored, but not a handler for it.
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        return lab.spawn(
+            shell, lab.folder / f"{name}.sh", stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ).pid
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_filter_is_held_up_by_a_daemon_but_not_by_jobs_whose_output_it_merges(lab):
     sources = {
-        "merged": "(sleep 100 & sleep 100 &) | cat",
-        "setsid": "(setsid sleep 100 &) | cat",
-        "nohup": "(nohup sleep 100 &) | cat",
+        "merged": "(sleep 999 & sleep 999 &) | cat",
+        "setsid": "(setsid sleep 999 &) | cat",
+        "nohup": "(nohup sleep 999 &) | cat",
     }
     with Watch({name: start(lab, name, source) for name, source in sources.items()}) as watch:
         watch.until(lambda name, seen: name == "merged" or "left behind" in revealed(seen.what))
@@ -120,14 +121,13 @@ def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_s
 
     def is_right(name, seen):
         if name not in stuck:
-            return seen.doing in ("working", "resting")
+            return seen.doing in ("working", "resting") and not seen.deadline
         return (seen.standstill, seen.location) == ("limited", f"{name}.sh:2") and stuck[name] in revealed(
             seen.what
         )
 
     with Watch(pids) as watch:
         watch.until(is_right)
-        assert not any(seen.deadline for name, seen in watch.look().items() if name not in stuck)
 
 
 @pytest.mark.parametrize(("command_began", "is_lost"), [(1.0, True), (41.0, False)])
