@@ -54,24 +54,28 @@ def with_input(make: Any, program: str, source: str, sender: str) -> Program:
     return make("Plain loops", program, source, peer(sender, 8200), command=command)
 
 
-def huey(make: Any, function: str, source: str, workers: str, **more: Any) -> Program:
+def huey(
+    make: Any, function: str, source: str, workers: str, module: str = "with_huey", **more: Any
+) -> Program:
     """The consumer is watched, and the function sends the tasks."""
-    consumer = (sys.executable, "-m", "huey.bin.huey_consumer", "with_huey.huey", "-w", "2", "-k", workers)
-    sender = Beside(start(f"with_huey.py {function}"))
+    consumer = (sys.executable, "-m", "huey.bin.huey_consumer", f"{module}.huey", "-w", "2", "-k", workers)
+    sender = Beside(start(f"{module}.py {function}"))
     more |= {"command": consumer, "env": {"PYTHONPATH": str(PROGRAMS)}}
-    return make("Huey", f"with_huey.py {function}", source, UPSTREAM, REDIS, sender, **more)
+    return make("Huey", f"{module}.py {function}", source, UPSTREAM, REDIS, sender, **more)
 
 
-def gunicorn(make: Any, function: str, source: str, options: str, *beside: Beside) -> Program:
-    """The function is a WSGI application in sites.py."""
+def gunicorn(
+    make: Any, function: str, source: str, options: str, *beside: Beside, module: str = "sites"
+) -> Program:
+    """The function is a WSGI application in the module."""
     command = (
         "gunicorn",
         "--control-socket=control",
         *options.split(),
         f"--pythonpath={PROGRAMS}",
-        f"sites:{function}",
+        f"{module}:{function}",
     )
-    return make("Python servers", f"sites.py {function}", source, *beside, command=command)
+    return make("Python servers", f"{module}.py {function}", source, *beside, command=command)
 
 
 def dask(function: str, source: str) -> Program:
@@ -88,8 +92,10 @@ def mpi(make: Any, function: str, source: str, rank: int | None = None, file: st
     return make("mpi4py", program, source, UPSTREAM, command=command, says=_names(rank), computes=True)
 
 
-def torchrun(make: Any, function: str, source: str, rank: int | None = None) -> Program:
-    """Two ranks of epochs.py."""
+def torchrun(
+    make: Any, function: str, source: str, rank: int | None = None, file: str = "epochs.py"
+) -> Program:
+    """Two ranks of the file."""
     launcher = (
         sys.executable,
         "-m",
@@ -97,9 +103,9 @@ def torchrun(make: Any, function: str, source: str, rank: int | None = None) -> 
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     )
-    command = (*launcher, "--master-port=29500", str(PROGRAMS / "epochs.py"), function)
+    command = (*launcher, "--master-port=29500", str(PROGRAMS / file), function)
     more = {"command": command, "env": {"GLOO_SOCKET_IFNAME": "lo"}, "says": _names(rank)}
-    return make("Training", f"epochs.py {function}", source, UPSTREAM, **more)
+    return make("Training", f"{file} {function}", source, UPSTREAM, **more)
 
 
 def training(family: str, ranks: int, event: str, options: str, source: str) -> Program:

@@ -40,6 +40,7 @@ class Program:
 
 
 def marked_lines(file: str, function: str) -> frozenset[str]:
-    """The lines of a program that end in `# here: FUNCTION`."""
+    """The lines of a program that end in `# here: FUNCTION`, or in a list of functions that has it."""
     lines = enumerate((PROGRAMS / file).read_text().splitlines(), 1)
-    return frozenset(f"{file}:{number}" for number, line in lines if re.search(f"here: {function}$", line))
+    marker = re.compile(rf"here: (\w+, )*{function}(, \w+)*$")
+    return frozenset(f"{file}:{number}" for number, line in lines if marker.search(line))
