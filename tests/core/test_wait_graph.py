@@ -288,6 +288,18 @@ def test_ranks_that_have_ended_do_not_hurry_the_last(deadline, culprits):
     assert found.culprits == names(culprits)
 
 
+def test_a_rank_that_has_ended_is_not_named_while_another_cannot_be_read():
+    stands = {"seen_at": 1000.0, "since": 900.0, "patience": 20.0}
+    sightings = (
+        Sighting(doing=Doing.WAITING, call="gather", deadline=60.0, **stands),
+        Sighting(blind="py-spy timed out", seen_at=1000.0),
+        Sighting(doing=Doing.STILL, call="exit", polls=True, **stands),
+    )
+    uncounted = {"expects_progress": False, "progress_at": None, "position": Position(), "started_at": 0.0}
+    ranks = [standing_rank(n, 3, one, **uncounted) for n, one in enumerate(sightings)]
+    assert diagnose(ranks, now=5.0).culprits == ()
+
+
 def test_a_tie_between_two_calls_gives_both_lines():
     places = [("allreduce", "a.py:9"), ("recv", "a.py:8"), ("allreduce", "a.py:9")]
     found = diagnose([standing_rank(n, 3, stacks(*place)) for n, place in enumerate(places)])

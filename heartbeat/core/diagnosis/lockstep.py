@@ -75,15 +75,12 @@ def examine(ranks: Sequence[Member], missing: Sequence[str], whole: bool, now: f
         if stalled and missing and whole and not any(map(_has_met_peers, ranks)):
             sentence = f"{fold(missing, 4)} never joined"
             return Finding(state=State.STALLED, sentence=sentence, absent=tuple(missing))
-    # A rank that owes no progress shows nothing by standing still, unless it is seen from outside.
-    ranks = [
-        rank
-        for rank in ranks
-        if rank.report.deadline
-        or rank.report.state is not State.HEALTHY
-        or rank.report.coverage is Coverage.OUTSIDE
-        or rank.stance.examined
-    ]
+    # A rank that owes no progress shows nothing by standing still. But in a job that is seen from outside it is one
+    # that we cannot read just now, and leaving it out could turn a minority of the others into half of the job.
+    if not any(rank.report.coverage is Coverage.OUTSIDE for rank in ranks):
+        ranks = [
+            r for r in ranks if r.report.deadline or r.stance.examined or r.report.state is not State.HEALTHY
+        ]
     graph = wait_graph(ranks)
     if dead:
         found = after_deaths(ranks, dead, graph, partial, now)
