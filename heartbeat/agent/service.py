@@ -60,9 +60,8 @@ class _Stream:
         self.turn = asyncio.Lock()  # Writes take turns, in order.
         self.pushes: deque[pb.PingResponse] = deque(maxlen=QUEUED_PUSHES)
         self.pusher: asyncio.Task[None] | None = None
-        self.repeater: asyncio.TimerHandle | None = (
-            None  # For the next of the further answers to its last ping.
-        )
+        # For the next of the further answers to its last ping.
+        self.repeater: asyncio.TimerHandle | None = None
 
     def stop_repeating(self) -> None:
         if self.repeater:

@@ -23,9 +23,8 @@ class HttpPort:
     def __init__(
         self, monitor: Monitor, guard: Guard, listener: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
-        self.posts: dict[
-            str, Handler
-        ] = {}  # More routes, which always need the token. Fill it before `start`.
+        # More routes, which always need the token. Fill it before `start`.
+        self.posts: dict[str, Handler] = {}
         self._monitor, self._guard, self._listener, self._tls = monitor, guard, listener, tls
         self._server: WebServer | None = None
         self._waiting: list[asyncio.Task[None]] = []

@@ -36,9 +36,8 @@ _AWAITED = {
     "ag": "ag_await",
 }  # By the prefix of the frame's attribute.
 _WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
-_followed: dict[
-    Any, dict[int, tuple[OpenPhase, Any]]
-] = {}  # By loop and slot: a phase, and a reference to its task.
+# By loop and slot: a phase, and a reference to its task.
+_followed: dict[Any, dict[int, tuple[OpenPhase, Any]]] = {}
 
 
 def follow(phase: OpenPhase) -> None:

@@ -21,9 +21,8 @@ class Names:
 
     def __init__(self, pod: Pod, container: str, first: str) -> None:
         metadata, self._owner = pod.metadata, pod.owner
-        self.only_job = (
-            self._owner.kind in _ONE_JOB
-        )  # Its owner runs no other job of ranks beside this pod's.
+        # Its owner runs no other job of ranks beside this pod's.
+        self.only_job = self._owner.kind in _ONE_JOB
         self._pod, self._namespace, self._first = metadata.name, metadata.namespace, first
         self._stem = metadata.name if container == pod.main_container else f"{metadata.name}.{container}"
         self._attributes = {"pod": f"{metadata.namespace}/{metadata.name}"}

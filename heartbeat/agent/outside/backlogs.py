@@ -49,9 +49,8 @@ class Backlogs:
         self._queues: dict[str, tuple[Hashable, int, float]] = {}
         self._asking: set[str] = set()
         self._written = Written(0, 0)
-        self._wrote_at: float | None = (
-            None  # None for a server that has never answered, and so may not mean to.
-        )
+        # None for a server that has never answered, and so may not mean to.
+        self._wrote_at: float | None = None
         self._gone = 0  # The callers that have left since the server last wrote.
 
     def note(

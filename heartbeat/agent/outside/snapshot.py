@@ -316,9 +316,8 @@ class Backlog(Struct, frozen=True):
     what: str  # "2 connections to port 8000 not accepted"
     since: float
     sure: bool = True  # False if work that is merely slow would leave the same trace.
-    standstill: Standstill = (
-        Standstill.BACKLOG
-    )  # Another kind if the requests were taken, and may be long polls.
+    # Another kind if the requests were taken, and may be long polls.
+    standstill: Standstill = Standstill.BACKLOG
 
 
 class Insight(Struct, frozen=True):
@@ -327,9 +326,8 @@ class Insight(Struct, frozen=True):
     what: str = ""  # How it is stuck, if it is. It follows "it is".
     since: float | None = None  # None if it is not stuck.
     location: str = ""
-    may_be_meant: bool = (
-        False  # A healthy program may wait so for any length of time, so it is never confirmed.
-    )
+    # A healthy program may wait so for any length of time, so it is never confirmed.
+    may_be_meant: bool = False
     helpers: tuple[int, ...] = ()  # The processes whose work would explain the wait.
     for_input: bool = False  # It is also explained if one of those is waiting for work.
     in_step: bool = False  # The script waits for a command that is meant to end.

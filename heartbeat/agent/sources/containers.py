@@ -23,9 +23,8 @@ from heartbeat.system.logs import log
 from heartbeat.system.tasks import keep_thread
 
 _LOOK_EVERY = 1.0
-_WARN_AFTER = (
-    60  # Looks. The other containers start after the sidecar, and their images may take long to pull.
-)
+# Looks. The other containers start after the sidecar, and their images may take long to pull.
+_WARN_AFTER = 60
 _MOST_PROCESSES, _MOST_BYTES = 4096, 2**20
 _NOTHING = (
     "no other container is in sight; the pod needs shareProcessNamespace, one user for all, and HEARTBEAT_NAME"

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-TASKS_NAME = (
-    "asyncio: "  # Suspended tasks are listed among the threads, with a name such as "asyncio: 3 tasks".
-)
+# Suspended tasks are listed among the threads, with a name such as "asyncio: 3 tasks".
+TASKS_NAME = "asyncio: "
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,9 +89,8 @@ class Policy:
         self._spent = [min(time, now) for time in memory.spent]
         self._fired = {rule.name: dict(memory.fired.get(rule.name, {})) for rule in settings.rules}
         self._obstacles: dict[str, dict[str, str]] = {}  # As last told, by rule and then by group.
-        self._watches: dict[
-            tuple[object, ...], Pauses
-        ] = {}  # When each `Rule.selection` has been looked for.
+        # When each `Rule.selection` has been looked for.
+        self._watches: dict[tuple[object, ...], Pauses] = {}
 
     def memory(self) -> PolicyState:
         return PolicyState(list(self._spent), self._fired)

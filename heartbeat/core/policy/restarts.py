@@ -24,9 +24,8 @@ class Reach(NamedTuple):
     """How far one start of the command came."""
 
     step: int | None = None  # None if it took none.
-    resumed: bool = (
-        False  # Its numbers go on from an earlier start. Otherwise each start may count from zero.
-    )
+    # Its numbers go on from an earlier start. Otherwise each start may count from zero.
+    resumed: bool = False
     checkpoint: int | None = None  # The step of its last checkpoint, if it wrote one.
     whole_job: bool = False  # It is a job of ranks, all of which are on this host.
 

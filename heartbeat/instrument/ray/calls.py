@@ -146,9 +146,8 @@ class Calls:
         value = None
         try:
             while True:
-                made = [
-                    step(value)
-                ]  # It is yielded out of the list, so that we do not keep a large item alive.
+                # It is yielded out of the list, so that we do not keep a large item alive.
+                made = [step(value)]
                 self._pause(token)
                 try:
                     step, value = items.send, (yield made.pop())

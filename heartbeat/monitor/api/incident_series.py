@@ -26,9 +26,8 @@ class Sentences:
     """
 
     def __init__(self) -> None:
-        self._said: dict[
-            str, tuple[object, float, str]
-        ] = {}  # By id: about what, until when, and the sentence.
+        # By id: about what, until when, and the sentence.
+        self._said: dict[str, tuple[object, float, str]] = {}
 
     def about(self, incident: Incident, subject: object, latest: str, now: float) -> str:
         """`subject` is all that the sentence tells but for the time."""
@@ -45,9 +44,8 @@ class Sentences:
 class IncidentSeries(Collector):
     incidents: Incidents
     snapshot: Snapshot
-    sentences: (
-        Sentences | None
-    )  # For those who may read the status. Whoever reads, a label has no private part.
+    # For those who may read the status. Whoever reads, a label has no private part.
+    sentences: Sentences | None
 
     def collect(self) -> Iterator[Metric]:
         incidents, snapshot = self.incidents, self.snapshot

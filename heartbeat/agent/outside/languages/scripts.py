@@ -78,9 +78,8 @@ class FollowedScript:
         self._command: Command | None = None
         self._read_at = self._paused_at = -math.inf
         self._retries: _Retries | None = None
-        self._ended: set[Loop] = (
-            set()
-        )  # The waits that have been seen to end. Those are how the script rests.
+        # The waits that have been seen to end. Those are how the script rests.
+        self._ended: set[Loop] = set()
 
     def insight(self, family: Sequence[FollowedProcess], now: float) -> Insight | None:
         shell = self._process

@@ -89,9 +89,8 @@ class Notes(Struct):
     awaiting: tuple[tuple[tuple[int, ...], _Keys, str, str, bool, bool, bool], ...] = ()
     starting_since: float = 0.0  # When it last left a patient phase, if that was before its first progress.
     locations: tuple[tuple[int, float, str], ...] = ()  # A slot, the time in it, and where that phase hangs.
-    holdups: dict[
-        str, tuple[str, str]
-    ] = {}  # By the name of a phase: why it stands still, and at which line.
+    # By the name of a phase: why it stands still, and at which line.
+    holdups: dict[str, tuple[str, str]] = {}
     ends_normally: bool = False
     may_be_ended: bool = False  # Its framework ends it without notice,
     will_restart: bool = False  # and starts it again if it dies.
