@@ -130,6 +130,13 @@ def test_a_script_that_retries_or_waits_for_input_in_the_middle_of_its_work_is_s
         watch.until(is_right)
 
 
+@pytest.mark.slow
+def test_a_script_that_waits_for_a_coprocess_which_waits_for_it_is_deadlocked(lab):
+    script = f'{WARM}coproc sed s/a/b/\necho a >&"${{COPROC[1]}}"\nread answer <&"${{COPROC[0]}}"\necho after'
+    with Watch({"coprocess": start(lab, "coprocess", script)}) as watch:
+        watch.until(lambda name, seen: seen.standstill == "deadlock")
+
+
 @pytest.mark.parametrize(("command_began", "is_lost"), [(1.0, True), (41.0, False)])
 def test_a_server_in_the_background_is_lost_unless_the_script_has_gone_on_since_its_death(
     command_began, is_lost

@@ -260,6 +260,8 @@ def _awaited_input(reader: FollowedProcess, shell: FollowedProcess) -> End | Non
     end = wait.ends[0]
     if end.thing is Thing.TERMINAL:
         return None if program in _FOR_PEOPLE else end
+    if end.thing is Thing.PIPE and not set(end.holders).isdisjoint(shell.children):
+        return None  # It reads from a command of its own. The kernel shows how that fares, and may prove a deadlock.
     inherited = reader.descriptors.get(0) == shell.descriptors.get(0)
     return end if end.thing is Thing.FIFO or (inherited and thread.call.descriptors == _STDIN) else None
 
