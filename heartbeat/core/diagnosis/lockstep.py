@@ -112,7 +112,7 @@ def _has_met_peers(rank: Member) -> bool:
     return rank.report.position.beats > 1 or any(side.completed > 0 for side in rank.stance.channels)
 
 
-def _hung(graph: WaitGraph, ranks: list[Member], stalled: list[Member], now: float) -> list[Member]:
+def _hung(graph: WaitGraph, ranks: Sequence[Member], stalled: list[Member], now: float) -> list[Member]:
     """The living or finished ranks that are to blame."""
     counted = any(wait.number for wait in graph.waits)
     # Without counts, stacks may yet overturn the marks, and the reports of an unheard agent may mislead.
@@ -167,7 +167,7 @@ def _go_on_without(stalled: list[Member], ranks: list[Member]) -> bool:
     return any(stepped_at > overdue_at for stepped_at in steps)
 
 
-def _resumed_at(ranks: list[Member]) -> float:
+def _resumed_at(ranks: Sequence[Member]) -> float:
     """When a rank last went on after a standstill."""
     return max(
         (r.seen_at - r.report.resumed_age for r in ranks if r.report.resumed_age is not None), default=-inf
@@ -175,7 +175,7 @@ def _resumed_at(ranks: list[Member]) -> float:
 
 
 def _unnamed(
-    graph: WaitGraph, ranks: list[Member], stalled: list[Member], missing: Sequence[str], now: float
+    graph: WaitGraph, ranks: Sequence[Member], stalled: list[Member], missing: Sequence[str], now: float
 ) -> Finding:
     """The finding when no rank that is waited for is overdue."""
     circle = graph.circle()
@@ -221,7 +221,7 @@ def _timed_from(rank: Member, began: float) -> float:
 
 
 def _deadlock(
-    graph: WaitGraph, circle: list[Wait], ranks: list[Member], overdue: bool, partial: bool
+    graph: WaitGraph, circle: list[Wait], ranks: Sequence[Member], overdue: bool, partial: bool
 ) -> Finding | None:
     """None while the circle may still open: an operation can be left running by a rank that works on."""
     inside, mismatch = _inside(circle), is_mismatch(circle)
