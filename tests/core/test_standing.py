@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from benchmarks.accuracy.daemons import Agent
+from heartbeat.agent.outside.subjects import subjects_of
 from heartbeat.core.model.coverage import Coverage
 from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.observation import Activity, Observation, Position
@@ -75,3 +77,18 @@ def test_a_declared_deadline_is_still_ground_to_act():
 
 def test_a_worker_that_was_told_to_stop_is_draining():
     assert judged(expects_progress=False, context={"draining": "a signal"}).state == "draining"
+
+
+def test_a_deadlock_that_the_view_dates_later_than_the_counts_stays_the_same_standstill():
+    """The view drops what it has seen of a worker when its standstill seems to be a new one."""
+    agent, starts = Agent("a", JudgeSettings(), 0.0, Pauses(0.0, math.inf)), set()
+    seen = Observation(
+        incarnation="1", name="w", started_at=0.0, pid=7, progress_at=4.0, position=Position(20), timeout=60.0
+    )
+    deadlock = Sighting(
+        doing=Doing.STILL, seen_at=11.0, since=7.0, deadline=3.0, standstill=Standstill.DEADLOCK
+    )
+    for now, sighting in (10.0, Sighting()), (11.0, deadlock):
+        agent.poll([seen], now, {"1": sighting})
+        starts |= {subject.stood_at for subject in subjects_of(agent.table)}
+    assert (agent.table.reports[0].state, starts) == ("stalled", {4.0})

@@ -71,7 +71,7 @@ def _subject(report: Report, judge: Judge) -> Subject:
         command=report.command,
         urgent=near or bool(judge.doubts) or report.state in FAILING or report.state is State.DRAINING,
         reports=reports,
-        stood_at=stance.since if counted else None,
+        stood_at=judge.stood_at if counted else None,
         name=report.name,
         group=report.group,
     )

@@ -80,6 +80,11 @@ class Judge:
         return self._counted.activity.thread if self._counted else 0
 
     @property
+    def stood_at(self) -> float | None:
+        """When it last moved by its own reports, also where the outside view has dated its standstill otherwise."""
+        return self._counted.began if self._counted and self._stance.since is not None else None
+
+    @property
     def doubts(self) -> list[int]:
         """The threads in which the agent should look for signs of work."""
         return self._timer.doubts
