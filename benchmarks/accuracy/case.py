@@ -6,6 +6,10 @@ from pathlib import Path
 
 Command = tuple[str, ...]
 
+TOOLS = Path(__file__).resolve().parents[2] / ".tools/accuracy"
+# Every trial needs this, since Lightning imports mpi4py wherever that is installed.
+MPI_ENV = {"MPI4PY_LIBMPI": str(TOOLS / "lib/libmpi.so.12"), "UCX_TLS": "self,sm"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Case:

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.accuracy.case import Case
+from benchmarks.accuracy.case import MPI_ENV, Case
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.score import Shown, score
 from benchmarks.rig import HEARTBEAT, Rig, fetch, until
@@ -33,7 +33,7 @@ class Trial:
         self._case, self._rig = case, rig
         self._latest: dict[int, object] = {}
         self.run: dict[str, Any] = {"version": 1, "shown": [], "error": ""}
-        rig.env |= case.env
+        rig.env |= MPI_ENV | dict(case.env)
         rig.env |= case.prepare(rig.folder) if case.prepare else {}
         for command in case.beside:
             rig.spawn(*command)

@@ -24,13 +24,13 @@ from typing import Any
 
 import psutil
 
+from benchmarks.accuracy.case import MPI_ENV, TOOLS
 from benchmarks.accuracy.outside.case import Program
 from benchmarks.accuracy.outside.cases import PROGRAMS_BY_NAME
 from benchmarks.accuracy.outside.score import under_run
 from benchmarks.accuracy.score import alarms
-from benchmarks.rig import HEARTBEAT, HERE, Rig, until
+from benchmarks.rig import HEARTBEAT, Rig, until
 
-TOOLS = HERE.parent / ".tools/accuracy"
 _POLL = 1.0
 _NICENESS = 15
 _LONGEST_START = 300.0  # Until the mark.
@@ -51,7 +51,7 @@ class Trial:
         self._token = secrets.token_hex(16)
         path = os.pathsep.join([str(Path(sys.executable).parent), str(TOOLS / "bin"), rig.env["PATH"]])
         rig.env |= {"PATH": path, "PYTHONUNBUFFERED": "1", "TMPDIR": str(rig.folder)}
-        rig.env |= {"MPI4PY_LIBMPI": str(TOOLS / "lib/libmpi.so.12"), "UCX_TLS": "self,sm"}
+        rig.env |= MPI_ENV
         rig.env |= {"GOTOOLCHAIN": "local", "GOPROXY": "off", "CGO_ENABLED": "0"}
         for command, port in case.beside:
             rig.spawn(*command, env=rig.env | case.env)
