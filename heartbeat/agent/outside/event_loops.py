@@ -18,7 +18,16 @@ from heartbeat.agent.outside.snapshot import (
     Thread,
     Wait,
 )
-from heartbeat.agent.outside.waits import ON_THE_MOVE, Mode, Reading, awaits_reply, for_helpers, outward
+from heartbeat.agent.outside.waits import (
+    KEPT_OPEN,
+    ON_THE_MOVE,
+    SLOW_ANSWER,
+    Mode,
+    Reading,
+    awaits_reply,
+    for_helpers,
+    outward,
+)
 
 # Only another task can end these waits, and no program rests in them.
 AMONG_TASKS = {
@@ -28,7 +37,6 @@ AMONG_TASKS = {
 }
 _MOST_TELLING = (*AMONG_TASKS, Spot.REPLY, Spot.HELPERS, Spot.GET, Spot.EVENT)
 _NOTHING_LEFT = "in an event loop that has no timer or connection left to wait for"
-_SLOW_ANSWER = 5.0
 _TICK = 30.0  # A loop that sleeps for longer may be waiting for just that timer.
 
 
@@ -52,8 +60,7 @@ def read_event_loop(thread: Thread, wait: Wait, process: Process, snapshot: Snap
     if not dormant or any(task.place.spot is Spot.FOR_WORK for task in tasks):
         return Reading(Mode.RESTS)
     if ends and all(end.left_behind for end in ends) and not first.heads_loop:
-        what = "waiting for the end of a command's output, which a daemon that it has left behind keeps open"
-        return awaits_reply(ends[0], what)._replace(location=first.location)
+        return awaits_reply(ends[0], KEPT_OPEN)._replace(location=first.location)
     if first.spot is Spot.HELPERS and process.children:
         return for_helpers(first, process, "waiting for a child")._replace(location=first.location)
     awaits_a_signal = first.spot in (Spot.EVENT, Spot.GET) and first.paces_loop and not process.self_contained
@@ -74,7 +81,7 @@ def _unanswered(tasks: Sequence[Task], ends: Sequence[End], now: float) -> Readi
     """A task that awaits an answer with no time limit is not helped by the timers of other tasks."""
     asked = [end for end in ends if (end.asked or end.may_have_asked) and not end.accepted]
     end = max(asked, key=lambda end: end.silent_for, default=None)
-    if end is None or end.silent_for < _SLOW_ANSWER or any(may_time_out(task.place) for task in tasks):
+    if end is None or end.silent_for < SLOW_ANSWER or any(may_time_out(task.place) for task in tasks):
         return None
     for place, since in tasks:
         if place.spot is Spot.REPLY and not (place.heads_loop or place.timed):

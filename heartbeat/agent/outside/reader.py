@@ -23,9 +23,9 @@ from heartbeat.core.text import printable
 MOST_PROCESSES = 256  # Of one worker.
 _MOST_STRANGERS = 64
 _MOST_SEARCHED = 8192
+_NOWHERE = Place()
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/neuron")
 # While a worker's stacks are read often, a thread's last place holds for this long even if it has run since.
-_NOWHERE = Place()
 _FRESH_FOR = 12.0
 # These programs answer with write(2), so the kernel counts their answers. It does not count those of send(2).
 _ANSWER_BY_WRITE = ("node", "nodejs")

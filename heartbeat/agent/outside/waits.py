@@ -9,6 +9,8 @@ from heartbeat.core.text import private
 NAP = 600.0  # A wait that ends by itself sooner than this is never a stall.
 LONGEST_PAUSE = 30.0  # A loop that pauses for longer has too few rounds in a minute to be judged by them.
 FOR_EVER = 86400.0  # A timeout beyond this is a way to say never.
+SLOW_ANSWER = 5.0  # A program with timers may have other things to do, so a younger request says nothing.
+KEPT_OPEN = "waiting for the end of a command's output, which a daemon that it has left behind keeps open"
 _LEAST_SEND_TIMEOUT = 5.0
 
 

@@ -182,9 +182,9 @@ class Episode(Struct, kw_only=True):
             self.culprits and finding.partial and not (named or finding.absent)
         )
         living = [rank for rank in ranks if rank.report.state not in ENDED]
-        if knows_less and all(rank.report.state in ENDED for rank in blamed):
-            if living and all(map(self._has_not_moved, living)):
-                return self._as_before(replace(kept, awaited=() if self.culprits else kept.awaited), blamed)
+        culprits_are_gone = all(rank.report.state in ENDED for rank in blamed)
+        if knows_less and culprits_are_gone and living and all(map(self._has_not_moved, living)):
+            return self._as_before(replace(kept, awaited=() if self.culprits else kept.awaited), blamed)
         return finding
 
     def _after_deaths(self, finding: Finding, ranks: Sequence[Member], now: float) -> Finding:

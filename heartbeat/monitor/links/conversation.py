@@ -117,11 +117,8 @@ class Conversation:
         watched = self._watched
         own, revision = watched.own_incarnation, watched.revision
         if health != self._health or revision < 0:  # Negative after the target's labels have changed.
-            self._health, self._health_reports, revision = (
-                health,
-                {own: watched.own_report(*health)},
-                revision + 1,
-            )
+            self._health, self._health_reports = health, {own: watched.own_report(*health)}
+            revision += 1
         self._record(own, revision, Sample(now, self._health_reports), False)
 
     def _refresh_advice(self) -> None:

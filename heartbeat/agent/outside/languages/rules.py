@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 
 from heartbeat.agent.outside.snapshot import Call, End, Insight, Process, Snapshot, Thing, Thread
-from heartbeat.agent.outside.waits import ON_THE_MOVE, Mode, Reading, awaits_reply, blocked, name_of, outward
+from heartbeat.agent.outside.waits import (
+    KEPT_OPEN,
+    ON_THE_MOVE,
+    SLOW_ANSWER,
+    Mode,
+    Reading,
+    awaits_reply,
+    blocked,
+    name_of,
+    outward,
+)
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.stance import Sighting
 
-_SLOW_ANSWER = 5.0  # A program with timers may have other things to do, so a younger request says nothing.
 # Node handles SIGUSR1 for its debugger. It exits if only a handler for a signal is left, so it never waits for one.
 _IGNORE_HANDLERS = ("node", "nodejs", "MainThread", "node-MainThread")
 
@@ -24,12 +33,9 @@ def read_without_python(thread: Thread, process: Process, snapshot: Snapshot) ->
         if all(map(_is_unanswered, ends)):
             return awaits_reply(ends[0], since=snapshot.now - min(end.silent_for for end in ends))
         if all(end.left_behind for end in ends):
-            what = (
-                "waiting for the end of a command's output, which a daemon that it has left behind keeps open"
-            )
             dormant = thread.parked and wait.timeout is None
             return awaits_reply(
-                ends[0], what, thread.ran_at if dormant else snapshot.now - ends[0].silent_for
+                ends[0], KEPT_OPEN, thread.ran_at if dormant else snapshot.now - ends[0].silent_for
             )
     # A step of a script, such as `nc`, has asked another program, and the script needs the answer in order to go on.
     asks = wait.call is Call.IO and len(ends) == 1 and _is_unanswered(ends[0])
@@ -67,7 +73,7 @@ def script_line(family: Sequence[Process]) -> str:
 
 def _is_unanswered(end: End) -> bool:
     """A consumer asks its broker and waits too, but it has had answers on that connection."""
-    return end.asked and not (end.answered or end.accepted) and end.silent_for > _SLOW_ANSWER
+    return end.asked and not (end.answered or end.accepted) and end.silent_for > SLOW_ANSWER
 
 
 def _is_a_step_of_a_script(process: Process, snapshot: Snapshot) -> bool:

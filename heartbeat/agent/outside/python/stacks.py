@@ -240,9 +240,8 @@ class PythonStacks:
         self._python &= not isinstance(problem, NotPython)
         self.problem, self.threads, self._failures = str(problem), [], self._failures + 1
         self._retry_at = now + min(0.25 * 2 ** min(self._failures, 10), _LONGEST_RETRY)
-        if isinstance(
-            problem, NoInterpreter
-        ):  # Any other failure, such as a timeout, says nothing either way.
+        # Any other failure, such as a timeout, says nothing either way.
+        if isinstance(problem, NoInterpreter):
             self.left_python_at = self.left_python_at or now
 
     def _note(
