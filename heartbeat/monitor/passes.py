@@ -1,16 +1,13 @@
 """Takes the steps of the core's passes over many workers, so that none of them holds up the pings.
 
-A small diagnosis is done on the spot. Everything else goes into a lane, whose task gives the loop a turn at least every
-50 ms. No lane waits for another, so a small group's verdict does not wait
-for a large one's.
+A small diagnosis is done on the spot. Everything else goes into a lane, whose task gives the loop a turn at least
+every 50 ms. The lanes take turns too, so a small group's verdict does not wait until a large one's is done.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
-from heartbeat.core.diagnosis.pacing import give_way
 from heartbeat.core.fleet.core import Pass, at_once
 from heartbeat.core.fleet.scheduler import Steps
 from heartbeat.system.loop import SLICE, cancel, in_turns, paced
@@ -61,7 +58,7 @@ class Passes:
         try:
             async for number, computation in paced(enumerate(all_steps(), 1), shortest):
                 if computation and lane[1]:
-                    await in_turns(partial(_with_stops, computation), "heartbeat-diagnosis", shortest)
+                    await in_turns(computation, "heartbeat-diagnosis", shortest)
                 elif computation:
                     computation()
                 if number % _SETTLE_EVERY == 0:
@@ -69,8 +66,3 @@ class Passes:
         finally:
             del self._lanes[lane]
         self._settle()
-
-
-def _with_stops(computation: Callable[[], None], stop: Callable[[], None]) -> None:
-    give_way.set(stop)
-    computation()

@@ -23,7 +23,9 @@ class Snapshot:
         self._members = verdicts.members.copy()
         self.troubled_members = list(verdicts.troubled.values())
         self._groups = list(verdicts.groups.values())
-        self._samples = {key: (watched, watched.sample) for key, watched in roster.targets.items()}
+        # Two mappings, since thousands of new pairs would set off the garbage collector at each snapshot.
+        self._targets = roster.targets.copy()
+        self._samples = {key: watched.sample for key, watched in roster.targets.items()}
         self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
         self.sequence = sequence
         self.fleet_event = roster.mass_loss.summary
@@ -70,7 +72,7 @@ class Snapshot:
 
     def _worker(self, member: Member) -> Worker:
         verdict, report, seen_at = member.verdict, member.report, member.seen_at
-        watched, sample = self._samples.get(member.agent, (None, None))
+        watched, sample = self._targets.get(member.agent), self._samples.get(member.agent)
         if sample and sample.at > seen_at and (latest := sample.reports.get(report.incarnation)):
             report, seen_at = latest, sample.at
         agent, host = (watched.target.name, watched.host) if watched else (member.agent, member.host)

@@ -8,18 +8,22 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import uvloop
 
+from heartbeat.core.diagnosis.pacing import give_way
 from heartbeat.system.tasks import in_thread
 
 T = TypeVar("T")
 
 SLICE, _REST = 0.003, 0.002
 _LONGEST_SLICE = 0.05
-_BEHIND = 0.06  # A loop that usually takes longer than this to come back is full.
 _SMOOTHING = 0.25
 _REFILLS = 4
+
+# For each loop, the queue in which its passes wait to rest.
+_resting: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 class _Loop(uvloop.Loop):
@@ -86,47 +90,64 @@ async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
 
 
 class Slices:
-    """How long a pass over the fleet may run before it gives the loop a turn.
+    """How long a pass over the fleet may run before it rests, and so gives the loop a turn.
+
+    Passes rest one after the other. So the loop has a turn between any two slices, however many passes there are.
 
     Slices are short while the loop has time to spare. A loop that is full of pings takes 100 ms and more to come
-    back, and with short slices a diagnosis would then take minutes. So they grow with the usual time away, but
-    only in such a loop: passes that run together count each other as time away, and would all grow.
+    back, and with short slices a diagnosis would then take minutes. So they grow with the usual length of a rest.
     """
 
-    def __init__(self, now: float, shortest: float = SLICE) -> None:
-        self.ends_at, self._shortest = now + shortest, shortest
+    def __init__(self, shortest: float = SLICE) -> None:
+        self.length = self._shortest = shortest
         self._away = 0.0
 
-    def resume(self, left_at: float, now: float) -> None:
-        self._away += _SMOOTHING * (now - left_at - self._away)
-        self.ends_at = now + min(max(self._shortest, (self._away - _BEHIND) / 2), _LONGEST_SLICE)
+    async def rest(self) -> None:
+        async with _resting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            left_at = time.monotonic()
+            # One ping takes several turns of the loop, so a bare yield would not let it finish.
+            await asyncio.sleep(_REST)
+            self.note_rest(time.monotonic() - left_at)
+
+    def note_rest(self, seconds: float) -> None:
+        self._away += _SMOOTHING * (seconds - self._away)
+        self.length = min(max(self._shortest, self._away / 2), _LONGEST_SLICE)
 
 
-async def in_turns(work: Callable[[Callable[[], None]], T], name: str, shortest: float = SLICE) -> T:
+async def in_turns(work: Callable[[], T], name: str, shortest: float = SLICE) -> T:
     """Run a long computation in a thread that takes turns with the loop, as `paced` does.
 
-    A thread that simply ran would slow the loop to a crawl, since each of the loop's system calls would then wait
-    5 ms to get the GIL back. So `work` is given a function to call often, which blocks while the loop has its turn.
+    If both simply ran, each of the loop's system calls would wait 5 ms to get the GIL back. So the loop stands still
+    during a slice, and between the slices `work` stands still in its loops that are `with_breaks`.
     """
-    loop, resumed = asyncio.get_running_loop(), threading.Event()
-    slices = Slices(time.monotonic(), shortest)
+    slices, may_run, done = Slices(shortest), threading.Event(), threading.Event()
 
-    def give_way() -> None:
-        if (now := time.monotonic()) > slices.ends_at and not loop.is_closed():
-            resumed.clear()
-            loop.call_soon_threadsafe(loop.call_later, _REST, resumed.set)
-            resumed.wait(1.0)
-            slices.resume(now, time.monotonic())
+    def run() -> T:
+        give_way.set(may_run.wait)
+        try:
+            return work()
+        finally:
+            done.set()
 
-    return await in_thread(lambda: work(give_way), name)
+    may_run.set()
+    result = in_thread(run, name)
+    try:
+        while not done.wait(slices.length):
+            may_run.clear()
+            await slices.rest()
+            may_run.set()
+        await slices.rest()
+        return await result
+    finally:
+        may_run.set()
+        result.cancel()
 
 
 async def paced(items: Iterable[T], shortest: float = SLICE) -> AsyncIterator[T]:
     """The items, with a turn for the watchdog whenever making and using them has taken a slice of time."""
-    slices = Slices(time.monotonic(), shortest)
+    slices, began = Slices(shortest), time.monotonic()
     for item in items:
         yield item
-        if (now := time.monotonic()) > slices.ends_at:
-            # One ping takes several turns of the loop, so a bare yield would not let it finish.
-            await asyncio.sleep(_REST)
-            slices.resume(now, time.monotonic())
+        if time.monotonic() - began > slices.length:
+            await slices.rest()
+            began = time.monotonic()

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # Set by a caller that runs the diagnosis in a thread. It may block, and changes no result.
-give_way: ContextVar[Callable[[], None] | None] = ContextVar("give_way", default=None)
+give_way: ContextVar[Callable[[], object] | None] = ContextVar("give_way", default=None)
 
 _BETWEEN_STOPS = 128
 
@@ -19,7 +19,7 @@ def with_breaks(items: Iterable[T]) -> Iterable[T]:
     return items if stop is None else _stopping(iter(items), stop)
 
 
-def _stopping(items: Iterator[T], stop: Callable[[], None]) -> Iterator[T]:
+def _stopping(items: Iterator[T], stop: Callable[[], object]) -> Iterator[T]:
     while some := list(islice(items, _BETWEEN_STOPS)):
         yield from some
         stop()

@@ -27,26 +27,23 @@ def update_advice(group: WorkerGroup, diagnosis: Diagnosis) -> None:
     This also notes two facts that a sidecar needs in order to restart a job on several hosts: when another host ended
     the job as hung, and whether any rank wrote a checkpoint, which shows that the failed run made progress.
     """
-    advised = group.advises
     # Until a monitor that has restarted has heard every agent, its finding no trouble must not end a sidecar's.
     noteworthy = diagnosis.state in FAILING or (
         (diagnosis.verdicts or diagnosis.culprits)
         and not any(entry.stale for entry in group.entries.values())
     )
-    fails = group.lockstep and diagnosis.state in FAILING
-    group.checkpointed = fails and any(
-        one.report.checkpoint_age is not None for one in group.entries.values()
-    )
-    for entry in group.entries.values() if fails else ():
-        if age := entry.report.given_up_at_age:
-            at = entry.began_at() + age
-            group.given_up_at = at if group.given_up_at is None else max(at, group.given_up_at)
+    advised = group.advises
     group.advises = bool(group.straggler_factors or (group.lockstep and noteworthy)) or any(
         entry.drain and not entry.ended for entry in group.entries.values()
     )
-    if advised or group.advises:
-        for entry in group.entries.values():
-            entry.watched.advice_is_stale = True
+    fails, group.checkpointed = group.lockstep and diagnosis.state in FAILING, False
+    for entry in group.entries.values() if advised or group.advises else ():
+        report, entry.watched.advice_is_stale = entry.report, True
+        if fails and report.checkpoint_age is not None:
+            group.checkpointed = True
+        if fails and report.given_up_at_age:
+            at = entry.began_at() + report.given_up_at_age
+            group.given_up_at = at if group.given_up_at is None else max(at, group.given_up_at)
 
 
 def _should_follow(entry: Entry, given_up_at: float | None) -> bool:

@@ -126,7 +126,8 @@ class Verdicts:
         self._outdated.add(group)
         previous = before.state if before else None
         if previous is not diagnosis.state and not (previous in FAILING and diagnosis.state in FAILING):
-            members = (entry.published for entry in group.entries.values() if entry.published)
+            listed = (entry.published for entry in group.entries.values() if entry.published)
+            members = group.troubled.values() if diagnosis.state in FAILING else listed
             began = [member.since for member in members if member.verdict.state is diagnosis.state]
             group.since = max(min(began, default=now), group.since if before and not told else -self.epoch)
         if told and previous not in FAILING and diagnosis.state in FAILING:

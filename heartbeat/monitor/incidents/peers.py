@@ -12,7 +12,7 @@ from collections.abc import Callable
 from heartbeat.core.model.incident import Incident
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
-from heartbeat.monitor.incidents.wait_chain import Waiter, wait_chain
+from heartbeat.monitor.incidents.wait_chain import Waiter, paced_wait_chain
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.system.loop import paced
 
@@ -29,7 +29,7 @@ async def with_waits(incident: Incident, snapshot: Snapshot) -> Incident:
     workers = (
         snapshot.worker(one.group, one.name) if one.name in waiting else one for one in incident.workers
     )
-    return dataclasses.replace(incident, workers=tuple(workers), waits=wait_chain(waiters))
+    return dataclasses.replace(incident, workers=tuple(workers), waits=await paced_wait_chain(waiters))
 
 
 def waiting_in(incident: Incident) -> int:

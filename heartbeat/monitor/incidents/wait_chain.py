@@ -8,11 +8,13 @@ by the length of their shortest way to a rank that waits for nobody, and into on
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from heartbeat.core.diagnosis.pacing import with_breaks
 from heartbeat.core.model.incident import WaitBox
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.view import Worker
 from heartbeat.core.text import fold, natural
+from heartbeat.system.loop import in_turns
 
 _COLUMNS = 4
 _BOXES = 3  # In a column.
@@ -40,9 +42,9 @@ class Waiter(NamedTuple):
 
 def wait_chain(workers: Iterable[Waiter]) -> tuple[WaitBox, ...]:
     """Column by column, beginning with those who are waited for. Empty if nobody waits."""
-    known = {worker.name: worker for worker in workers}
+    known = {worker.name: worker for worker in with_breaks(workers)}
     waiters: dict[str, list[Waiter]] = {}
-    for worker in known.values():
+    for worker in with_breaks(known.values()):
         for awaited in worker.waiting_for:
             waiters.setdefault(awaited, []).append(worker)
     first = [known.get(name) or Waiter(name, None, "not seen", ()) for name in waiters]
@@ -61,9 +63,14 @@ def wait_chain(workers: Iterable[Waiter]) -> tuple[WaitBox, ...]:
     return (*boxes, *_boxes(circle, len(columns), circle=True))
 
 
+async def paced_wait_chain(workers: Iterable[Waiter]) -> tuple[WaitBox, ...]:
+    """The same for a group of any size, without holding up the pings."""
+    return await in_turns(lambda: wait_chain(workers), "heartbeat-wait-chain")
+
+
 def _boxes(workers: list[Waiter], column: int, *, circle: bool = False) -> list[WaitBox]:
     alike: dict[tuple[State | None, str], list[str]] = {}
-    for worker in workers:
+    for worker in with_breaks(workers):
         alike.setdefault((worker.state, worker.where), []).append(worker.name)
     kinds = sorted(alike.items(), key=lambda kind: -len(kind[1]))
     if len(kinds) > _BOXES:

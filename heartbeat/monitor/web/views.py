@@ -17,7 +17,7 @@ from heartbeat.core.model.states import FAILING, TABLE, State
 from heartbeat.core.model.view import Event, Group, Kind, Worker, as_json
 from heartbeat.core.privacy import shown
 from heartbeat.core.text import fold, public
-from heartbeat.monitor.incidents.wait_chain import Waiter, wait_chain
+from heartbeat.monitor.incidents.wait_chain import Waiter, paced_wait_chain, wait_chain
 from heartbeat.monitor.monitor import Monitor
 from heartbeat.monitor.snapshot import Snapshot
 from heartbeat.monitor.web.lost_time import lost_time_view
@@ -140,7 +140,8 @@ class Views:
 
     async def waits(self, group: str) -> list[bytes]:
         members = self._monitor.snapshot().members(group)
-        return [encode(wait_chain([Waiter.of_member(member) async for member in paced(members)]))]
+        waiters = [Waiter.of_member(member) async for member in paced(members)]
+        return [encode(await paced_wait_chain(waiters))]
 
     async def folded_stacks(self, group: str, names: Sequence[str]) -> list[bytes]:
         snapshot = self._monitor.snapshot()
