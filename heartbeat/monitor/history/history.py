@@ -1,4 +1,4 @@
-"""The history of one daemon, written by a thread of its own so that no disk can delay a ping."""
+"""The history of one daemon, written by a thread of its own so that no disk can hold up the pings."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +42,7 @@ _TICK = 5.0  # How often the store learns that we are still watching.
 _BREAK = 3 * _TICK
 _RETRY = 1.0
 _GATHER = 0.2  # Facts wait this long for an event to share a commit with.
+_AWAITED_IN_PLACE = 0.005
 _OPENING = 10.0
 _READING = 30.0
 
@@ -148,12 +149,14 @@ class History:
             waiting = self._waiter is not None
             self._lock.notify()
         if waiting:
+            # Most writes take a millisecond or two. To hear of one through a busy loop takes several of its turns.
+            wait([waiter], _AWAITED_IN_PLACE)
             written = asyncio.wrap_future(waiter)
             # In short waits, so that a pause of this whole process is not held against the disk.
             for _ in range(10):
-                await asyncio.wait([written], timeout=PATIENCE / 10)
                 if waiter.done():
                     break
+                await asyncio.wait([written], timeout=PATIENCE / 10)
             with self._lock:
                 if not waiter.done():
                     self._report(f"{self._store.path} is on a disk that does not answer")

@@ -18,15 +18,20 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, reports: Iterable[Report]) -> "Progress":
         """Often only one rank writes the checkpoints, and the reports of the others are a few seconds old."""
-        ranks = list(reports)
-        unsaved = (r.checkpoint_age - (r.progress_age or 0.0) for r in ranks if r.checkpoint_age is not None)
+        steps, beats, saved = set[int | None](), {0}, []
+        for report in reports:  # In one pass, since the verdict on a large job waits for this.
+            steps.add(report.step)
+            beats.add(report.position.beats)
+            if report.checkpoint_age is not None or report.checkpoint_step is not None:
+                saved.append(report)
+        unsaved = (r.checkpoint_age - (r.progress_age or 0.0) for r in saved if r.checkpoint_age is not None)
         return cls(
-            step=max((r.step for r in ranks if r.step is not None), default=None),
+            step=max((step for step in steps if step is not None), default=None),
             checkpoint_step=max(
-                (r.checkpoint_step for r in ranks if r.checkpoint_step is not None), default=None
+                (r.checkpoint_step for r in saved if r.checkpoint_step is not None), default=None
             ),
             unsaved_seconds=max(min(unsaved, default=0.0), 0.0),
-            beats=max((r.position.beats for r in ranks), default=0),
+            beats=max(beats),
         )
 
     def is_resumed_by(self, report: Report) -> bool:
