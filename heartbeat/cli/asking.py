@@ -4,12 +4,12 @@ import os
 import time
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from heartbeat.cli import options
 from heartbeat.cli.options import option
 from heartbeat.cli.output import NO_DAEMON, TROUBLE, complain, writable, write
-from heartbeat.cli.signatures import Argument, Context, Exit, Option
+from heartbeat.cli.signatures import Argument, Context, Exit, Option, OptionGroup
 from heartbeat.client.arguments import Names
 from heartbeat.client.client import Client, Outcome
 from heartbeat.client.server import Server, Status
@@ -22,14 +22,14 @@ from heartbeat.rpc.outages import OutageKind, kind_of
 from heartbeat.system import sidecars
 
 _COMPLETION_SECONDS = 1
+_REACH = {"server": options.Server, **options.CALLING}
 
 
 def _known(context: Context) -> list[tuple[str, str]]:
     """Groups and names for the shell to offer. It has no place for an error."""
-    given = {name: context.params.get(name) for name in ("token_file", "tls_ca", "tls_cert", "tls_key")}
+    given: dict[str, Any] = {name: context.params.get(name) for name in _REACH}
     try:
-        server = context.params.get("server")
-        with Client(server, timeout=_COMPLETION_SECONDS, on_missing=lambda error: None, **given) as client:
+        with Connection(**given, timeout=_COMPLETION_SECONDS, quiet=True) as client:
             return [(worker.group, worker.name) for worker in client.workers()]
     except HeartbeatError:
         return []
@@ -68,36 +68,17 @@ Since = Annotated[
     str | None, option("--since", "From so long ago (2h), or from a time (2026-01-31T08:00).", "WHEN")
 ]
 Json = Annotated[bool, option("--json", "Print JSON.")]
+Reach = Annotated[dict[str, Any], OptionGroup(dict, _REACH)]  # The arguments of a Connection.
 
 
-class ServerOptions(Client):
+class Connection(Client):
     """A Client that notes the servers that are missing, for the exit code, and says so unless `quiet`.
 
     Given no server, it asks those that it finds on this host.
     """
 
-    def __init__(
-        self,
-        server: list[str] | None,
-        token_file: Path | None,
-        tls_ca: Path | None,
-        tls_cert: Path | None,
-        tls_key: Path | None,
-        tls_server_name: str | None,
-        *,
-        timeout: float = 10,
-        quiet: bool = False,
-    ) -> None:
-        super().__init__(
-            server,
-            timeout=timeout,
-            on_missing=self._note,
-            token_file=token_file,
-            tls_ca=tls_ca,
-            tls_cert=tls_cert,
-            tls_key=tls_key,
-            tls_server_name=tls_server_name,
-        )
+    def __init__(self, server: list[str] | None, *, quiet: bool = False, **settings: Any) -> None:
+        super().__init__(server, on_missing=self._note, **settings)
         self.missing: list[str] = []
         self._quiet = quiet
         self._finds_servers = not server and not os.environ.get("HEARTBEAT_SERVER")
@@ -139,12 +120,12 @@ def need_subject(workers: list[str] | None, group: str | None) -> None:
         raise UsageError("name a WORKER, or a whole group with --group")
 
 
-def conclude(connection: ServerOptions, outcome: Outcome, done: str) -> None:
-    """Say whom an action reached, and whom it did not."""
+def conclude(connection: Connection, outcome: Outcome, done: str, fitting: str = "is running") -> None:
+    """Say whom an action reached, and whom it did not. `fitting` describes the workers that it applies to."""
     if outcome.workers:
         write(writable(f"{done}: {fold(outcome.workers)}") + "\n")
     elif not outcome.errors:
-        write("None of these workers is running.\n")
+        write(f"None of these workers {fitting}.\n")
     for error in outcome.errors:
         complain(error)
     connection.finish(bool(outcome.errors))

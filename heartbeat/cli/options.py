@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, overload
+from typing import Annotated, Any, overload
 
 from heartbeat.cli.signatures import Option
 from heartbeat.core.errors import UsageError
@@ -84,3 +84,12 @@ Server = Annotated[
         "ADDRESS",
     ),
 ]
+
+# The credentials of a caller, by the names that Client and Fleet give them.
+CALLING: dict[str, Any] = {
+    "token_file": TokenFile,
+    "tls_ca": TlsCa,
+    "tls_cert": TlsCert,
+    "tls_key": TlsKey,
+    "tls_server_name": TlsServerName,
+}

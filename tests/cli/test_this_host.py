@@ -28,8 +28,8 @@ class Host:
     def run(self, name, *options):
         return self.start(name, "run", "--name", name, *options, "--", *self.job)
 
-    def cli(self, *arguments):
-        process = self.lab.spawn(*self._heartbeat, *arguments, stdout=subprocess.PIPE, text=True)
+    def cli(self, *arguments, **more):
+        process = self.lab.spawn(*self._heartbeat, *arguments, stdout=subprocess.PIPE, text=True, **more)
         return process.communicate(timeout=2 * PATIENCE)[0], process.returncode
 
     def wait(self, *arguments):
@@ -54,6 +54,8 @@ def test_every_sidecar_of_the_user_is_seen_and_can_be_acted_on(lab, host):
     host.wait("--count", 3)
     ports = re.findall(r"--(?:listen|http) is 127.0.0.1:(\d+)", written(lab.folder / "third.log"))
     assert len(ports) == 2 and "0" not in ports
+    typed = {"_HEARTBEAT_COMPLETE": "bash_complete", "COMP_WORDS": "heartbeat stacks th", "COMP_CWORD": "2"}
+    until(lambda: host.cli(env=typed)[0].split() == ["plain,third"], "the shell to be offered its name")
 
     (lab.folder / "hang-third").touch()
     host.wait("third", "--state=stalled")

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from rich.text import Text
 
-from heartbeat.cli.asking import Groups, Json, ServerOptions, Since, Workers, moment
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, option
+from heartbeat.cli.asking import Connection, Groups, Json, Reach, Since, Workers, moment
+from heartbeat.cli.options import option
 from heartbeat.cli.output import local_time, write_json
 from heartbeat.cli.render.lost_time import by_cause, by_host, cause_table, host_table, percent
 from heartbeat.cli.render.terminal import Column, Terminal, plain
@@ -43,12 +43,8 @@ def availability(
         By, option("--by", "A row for each worker, each group's lost time by cause, or what each host cost.")
     ] = By.WORKER,
     json: Json = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Show how much of the time each worker was at work, or what trouble has cost, the worst first.
 
@@ -64,7 +60,7 @@ def availability(
     if workers and by is not By.WORKER:
         raise UsageError(f"--by {by} is about whole groups; choose them with --group, and name no worker")
     start = moment(since) or 0.0
-    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    with Connection(**reach) as connection:
         if by is By.WORKER:
             _show_workers(connection.availability(workers or (), group=group or (), since=start), json)
         else:

@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from heartbeat.cli.asking import Flags, Groups, Json, ServerOptions, Since, States, Workers, moment
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, option
+from heartbeat.cli.asking import Connection, Flags, Groups, Json, Reach, Since, States, Workers, moment
+from heartbeat.cli.options import option
 from heartbeat.cli.output import complain, watch_reader, write_json
 from heartbeat.cli.render.events import EventLines
 from heartbeat.cli.render.terminal import Terminal
@@ -24,12 +24,8 @@ def events(
         int | None, option("--last", f"Begin with the last N events (default {_RECENT}).", "N")
     ] = None,
     json: Json = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Show changes of state, oldest first.
 
@@ -44,8 +40,8 @@ def events(
         raise UsageError("give --since or --last, not both")
     if last is not None and not 0 <= last < 2**32:
         raise UsageError(f"--last is {last}; give a count, or 0 for only what comes")
-    kind = _Follower if follow else ServerOptions
-    with kind(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    kind = _Follower if follow else Connection
+    with kind(**reach) as connection:
         stream = connection.events(
             workers or (),
             group=group or (),
@@ -66,6 +62,6 @@ def events(
     connection.finish()
 
 
-class _Follower(ServerOptions):
+class _Follower(Connection):
     def _note(self, error: HeartbeatError) -> None:
         complain(f"{error}; trying again, and its events will follow")

@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from heartbeat.cli.asking import OneGroup, ServerOptions, Workers, conclude, need_subject
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, duration, option
+from heartbeat.cli.asking import Connection, OneGroup, Reach, Workers, conclude, need_subject
+from heartbeat.cli.options import duration, option
 from heartbeat.core.errors import UsageError
 from heartbeat.core.parsing.durations import spell
 
@@ -15,12 +15,8 @@ def hold(
         str | None, option("--for", "How long the hold lasts (default 10m).", "DURATION")
     ] = None,
     release: Annotated[bool, option("--release", "End the hold now.")] = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Suspend verdicts and actions, for a debugging break.
 
@@ -37,6 +33,6 @@ def hold(
     if release and length is not None:
         raise UsageError("--release ends a hold now; drop --for")
     seconds = 0.0 if release else duration("10m" if length is None else length, "--for")
-    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    with Connection(**reach) as connection:
         outcome = connection.hold(workers or (), group=group or "", duration=seconds)
     conclude(connection, outcome, "Released" if release else f"Held for {spell(seconds)}")

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from rich.text import Text
 
-from heartbeat.cli.asking import Groups, Json, ServerOptions
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile
+from heartbeat.cli.asking import Connection, Groups, Json, Reach
 from heartbeat.cli.output import local_time, write_json
 from heartbeat.cli.render.events import EventLines
 from heartbeat.cli.render.stacks import stacks_json, stacks_lines
@@ -34,12 +33,8 @@ def incidents(
     ] = None,
     group: Groups = None,
     json: Json = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """List the incidents, newest first, or show the evidence of one.
 
@@ -49,7 +44,7 @@ def incidents(
       heartbeat incidents last --group train
     """
     terminal = Terminal()
-    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    with Connection(**reach) as connection:
         if id in (None, "last"):
             found = [incident for incident in connection.incidents() if not group or incident.group in group]
             if id is None:

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from rich.text import Text
 
 from heartbeat.cli.asking import Json
-from heartbeat.cli.options import TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, duration, option
+from heartbeat.cli.options import CALLING, duration, option
 from heartbeat.cli.output import NO_DAEMON, TROUBLE, complain, write_json
 from heartbeat.cli.render.status import worker_table
 from heartbeat.cli.render.terminal import Terminal, plain
-from heartbeat.cli.signatures import Argument, Exit
+from heartbeat.cli.signatures import Argument, Exit, OptionGroup
 from heartbeat.client.fleet import Fleet
 from heartbeat.client.probe import Health, PingResult
 from heartbeat.core.model.view import as_json, timestamp, trouble_first
@@ -25,11 +25,8 @@ def ping(
         str | None, option("--timeout", "Time for an answer (default 5s).", "DURATION")
     ] = None,
     json: Json = False,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    credentials: Annotated[dict[str, Any], OptionGroup(dict, CALLING)],
 ) -> None:
     """Ping agents or grpc.health.v1 servers once, with no monitor in between.
 
@@ -43,15 +40,7 @@ def ping(
       heartbeat ping api:50051/shop.Orders --json
     """
     seconds = duration("5s" if timeout is None else timeout, "--timeout")
-    fleet = Fleet(
-        targets,
-        token_file=token_file,
-        tls_ca=tls_ca,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        tls_server_name=tls_server_name,
-    )
-    results = fleet.ping(timeout=seconds)
+    results = Fleet(targets, **credentials).ping(timeout=seconds)
     if json:
         write_json({"targets": [_as_json(result) for result in results]})
     else:

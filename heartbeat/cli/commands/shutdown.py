@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from heartbeat.cli.asking import OneGroup, ServerOptions, Workers, conclude, need_subject
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, duration, option
+from heartbeat.cli.asking import Connection, OneGroup, Reach, Workers, conclude, need_subject
+from heartbeat.cli.options import duration, option
 from heartbeat.core.errors import UsageError
 from heartbeat.core.limits import LONGEST_DURATION
 
@@ -20,12 +20,8 @@ def shutdown(
         option("--exit-code", "What `heartbeat run` then exits with (default: its command's code).", "CODE"),
     ] = None,
     wait: Annotated[bool, option("--wait", "Return only once the workers have ended.")] = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Ask workers to stop, and end them after a grace.
 
@@ -42,7 +38,7 @@ def shutdown(
     if exit_code is not None and not 0 <= exit_code <= 255:
         raise UsageError(f"--exit-code is {exit_code}; give a number from 0 to 255")
     patience = 3600 if seconds is None else min(seconds + 60, LONGEST_DURATION)
-    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    with Connection(**reach) as connection:
         outcome = connection.shutdown(
             workers or (),
             group=group or "",

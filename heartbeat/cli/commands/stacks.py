@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from heartbeat.cli.asking import Json, OneGroup, ServerOptions, Workers, need_subject
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, option
+from heartbeat.cli.asking import Connection, Json, OneGroup, Reach, Workers, need_subject
+from heartbeat.cli.options import option
 from heartbeat.cli.output import complain, write_json
 from heartbeat.cli.render.stacks import stacks_json, stacks_lines
 from heartbeat.cli.render.terminal import Terminal
@@ -16,12 +16,8 @@ def stacks(
     group: OneGroup = None,
     thread: Annotated[str | None, option("--thread", "Only threads whose name matches.", "REGEX")] = None,
     json: Json = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Show where workers and their children are, without stopping them.
 
@@ -35,7 +31,7 @@ def stacks(
     """
     need_subject(workers, group)
     only_threads((), thread or "")  # A bad expression is refused before any worker is read.
-    with ServerOptions(server, token_file, tls_ca, tls_cert, tls_key, tls_server_name) as connection:
+    with Connection(**reach) as connection:
         taken = connection.stacks(workers or (), group=group or "")
     found = only_threads(taken, thread or "")
     if json:

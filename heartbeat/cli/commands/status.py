@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from heartbeat.cli.asking import Flags, Groups, Json, ServerOptions, States, Workers
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, option
+from heartbeat.cli.asking import Connection, Flags, Groups, Json, Reach, States, Workers
+from heartbeat.cli.options import option
 from heartbeat.cli.output import complain, write_json
 from heartbeat.client.server import Status
 from heartbeat.core.errors import NotFoundError
@@ -24,12 +24,8 @@ def status(
     json: Json = False,
     watch: Annotated[bool, option("--watch", "Keep it up to date until Ctrl-C.")] = False,
     everything: Annotated[bool, option("--all", "A row for each worker, however many there are.")] = False,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Show the workers, trouble first.
 
@@ -41,8 +37,7 @@ def status(
       heartbeat status --watch --server monitor:7411
       heartbeat status --group train --state stalled,crashed --json
     """
-    access = server, token_file, tls_ca, tls_cert, tls_key, tls_server_name
-    with ServerOptions(*access, timeout=_WATCH_TIMEOUT if watch else 10, quiet=watch) as connection:
+    with Connection(**reach, timeout=_WATCH_TIMEOUT if watch else 10, quiet=watch) as connection:
 
         def ask() -> Status:
             return connection.status(workers or (), group=group or (), state=state or (), flag=flag or ())
@@ -69,7 +64,7 @@ def status(
     connection.finish(any(item.failing for item in (*found.workers, *(found.groups if whole_groups else ()))))
 
 
-def _watch(connection: ServerOptions, ask: Callable[[], Status], json: bool, everything: bool) -> None:
+def _watch(connection: Connection, ask: Callable[[], Status], json: bool, everything: bool) -> None:
     from heartbeat.cli.render import live
 
     if not json:

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from typing import Annotated
 
-from heartbeat.cli.asking import Flags, Groups, ServerOptions, Workers
-from heartbeat.cli.options import Server, TlsCa, TlsCert, TlsKey, TlsServerName, TokenFile, duration, option
+from heartbeat.cli.asking import Connection, Flags, Groups, Reach, Workers
+from heartbeat.cli.options import duration, option
 from heartbeat.cli.output import NO_DAEMON, TROUBLE, complain, writable, write
 from heartbeat.cli.signatures import Exit, Option
 from heartbeat.client import arguments
@@ -39,12 +39,8 @@ def wait(
     timeout: Annotated[
         str | None, option("--timeout", "Give up after this (default: never).", "DURATION")
     ] = None,
-    server: Server = None,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-    tls_server_name: TlsServerName = None,
+    *,
+    reach: Reach,
 ) -> None:
     """Wait until workers are in a state.
 
@@ -61,8 +57,7 @@ def wait(
         raise UsageError(f"--count is {count}; give 1 or more")
     seconds = math.inf if timeout is None else duration(timeout, "--timeout")
     deadline = time.monotonic() + seconds
-    access = server, token_file, tls_ca, tls_cert, tls_key, tls_server_name
-    with ServerOptions(*access, timeout=min(max(seconds, 1), 10), quiet=True) as connection:
+    with Connection(**reach, timeout=min(max(seconds, 1), 10), quiet=True) as connection:
         while True:
             began = time.monotonic()
             connection.missing.clear()

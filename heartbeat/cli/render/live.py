@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from rich.text import Text
 
-from heartbeat.cli.asking import ServerOptions
+from heartbeat.cli.asking import Connection
 from heartbeat.cli.output import is_terminal, local_time, write
 from heartbeat.cli.render.status import ROWS, status_lines
 from heartbeat.cli.render.terminal import Terminal, badge, plain
@@ -22,7 +22,7 @@ _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
 
 
-def poll(connection: ServerOptions, ask: Callable[[], Status]) -> Iterator[Status | HeartbeatError]:
+def poll(connection: Connection, ask: Callable[[], Status]) -> Iterator[Status | HeartbeatError]:
     """An answer, or why there is none, about once a second."""
     answered = False
     while True:
@@ -44,7 +44,7 @@ def poll(connection: ServerOptions, ask: Callable[[], Status]) -> Iterator[Statu
         time.sleep(max(1 - took, 2 * took) if isinstance(answer, Status) else 0.5)
 
 
-def watch(connection: ServerOptions, ask: Callable[[], Status], everything: bool) -> NoReturn:
+def watch(connection: Connection, ask: Callable[[], Status], everything: bool) -> NoReturn:
     terminal = Terminal()
     last: Status | None = None
     heard_at = 0.0
