@@ -41,25 +41,7 @@ Http = Annotated[
         "ADDRESS",
     ),
 ]
-StateDir = Annotated[
-    Path | None,
-    option(
-        "--state-dir", "Folder for history and incidents (default: under ~/.local/state/heartbeat).", "DIR"
-    ),
-]
 TokenFile = Annotated[Path | None, option("--token-file", "File that holds the bearer token.", "FILE")]
-TlsCert = Annotated[Path | None, option("--tls-cert", "Our own certificate chain, PEM.", "FILE")]
-TlsKey = Annotated[Path | None, option("--tls-key", "The private key of --tls-cert, PEM.", "FILE")]
-TlsCa = Annotated[
-    Path | None, option("--tls-ca", "Call out over TLS, trusting these authorities, PEM.", "FILE")
-]
-TlsClientCa = Annotated[
-    Path | None,
-    option("--tls-client-ca", "Require client certificates signed by these authorities, PEM.", "FILE"),
-]
-TlsServerName = Annotated[
-    str | None, option("--tls-server-name", "Expect this name in the certificates of those we call.", "NAME")
-]
 Insecure = Annotated[
     bool, option("--insecure", "Listen beyond loopback with no token or client certificates.")
 ]
@@ -72,10 +54,6 @@ ConfirmAfter = Annotated[
         "--confirm-after", "Confirm a stall on a learned deadline after so long (default 2m).", "DURATION"
     ),
 ]
-HistoryRetention = Annotated[
-    str | None, option("--history-retention", "How long events are kept (default 30d).", "DURATION")
-]
-LogFormatOption = Annotated[LogFormat | None, option("--log-format", "Form of the log (default text).")]
 Server = Annotated[
     list[str] | None,
     option(
@@ -88,8 +66,37 @@ Server = Annotated[
 # The credentials of a caller, by the names that Client and Fleet give them.
 CALLING: dict[str, Any] = {
     "token_file": TokenFile,
-    "tls_ca": TlsCa,
-    "tls_cert": TlsCert,
-    "tls_key": TlsKey,
-    "tls_server_name": TlsServerName,
+    "tls_ca": Annotated[
+        Path | None, option("--tls-ca", "Call out over TLS, trusting these authorities, PEM.", "FILE")
+    ],
+    "tls_cert": Annotated[Path | None, option("--tls-cert", "Our own certificate chain, PEM.", "FILE")],
+    "tls_key": Annotated[Path | None, option("--tls-key", "The private key of --tls-cert, PEM.", "FILE")],
+    "tls_server_name": Annotated[
+        str | None,
+        option("--tls-server-name", "Expect this name in the certificates of those we call.", "NAME"),
+    ],
+}
+
+# What every daemon takes, by the names in DaemonOptions.
+SERVING: dict[str, Any] = {
+    "listen": Listen,
+    "http": Http,
+    "state_dir": Annotated[
+        Path | None,
+        option(
+            "--state-dir",
+            "Folder for history and incidents (default: under ~/.local/state/heartbeat).",
+            "DIR",
+        ),
+    ],
+    "history_retention": Annotated[
+        str | None, option("--history-retention", "How long events are kept (default 30d).", "DURATION")
+    ],
+    **CALLING,
+    "tls_client_ca": Annotated[
+        Path | None,
+        option("--tls-client-ca", "Require client certificates signed by these authorities, PEM.", "FILE"),
+    ],
+    "insecure": Insecure,
+    "log_format": Annotated[LogFormat | None, option("--log-format", "Form of the log (default text).")],
 }

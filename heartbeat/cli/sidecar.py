@@ -1,6 +1,7 @@
 """The options that `run` and `agent` share."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from heartbeat.agent.agent import DEFAULT_GRACE, Draining
@@ -65,39 +66,21 @@ def source_options(command: str) -> OptionGroup:
 
 
 def _daemon_options(
-    report_to: ReportTo = None,
-    retention: options.Retention = None,
-    confirm_after: options.ConfirmAfter = None,
-    listen: options.Listen = None,
-    http: options.Http = None,
-    state_dir: options.StateDir = None,
-    history_retention: options.HistoryRetention = None,
-    token_file: options.TokenFile = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    tls_client_ca: options.TlsClientCa = None,
-    tls_ca: options.TlsCa = None,
-    tls_server_name: options.TlsServerName = None,
-    insecure: options.Insecure = False,
-    log_format: options.LogFormatOption = None,
+    report_to: list[str] | None,
+    retention: str | None,
+    confirm_after: str | None,
+    history_retention: str | None,
+    tls_ca: Path | None,
+    **as_given: Any,
 ) -> DaemonOptions:
     return DaemonOptions(
-        listen=listen,
-        http=http,
-        state_dir=state_dir,
-        token_file=token_file,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        tls_client_ca=tls_client_ca,
         # Their variables may be set for the client commands, and must not fail a sidecar that calls nobody.
         tls_ca=tls_ca if report_to else None,
-        tls_server_name=tls_server_name,
-        insecure=insecure,
         report_to=report_to or (),
         retention=duration(retention, "--retention"),
         confirm_after=duration(confirm_after, "--confirm-after", allow_zero=True),
         history_retention=duration(history_retention, "--history-retention"),
-        log_format=log_format,
+        **as_given,
     )
 
 
@@ -117,7 +100,8 @@ def _judge_settings(
     )
 
 
-Serving = Annotated[DaemonOptions, OptionGroup(_daemon_options)]
+_OWN = {"report_to": ReportTo, "retention": options.Retention, "confirm_after": options.ConfirmAfter}
+Serving = Annotated[DaemonOptions, OptionGroup(_daemon_options, _OWN | options.SERVING)]
 Judging = Annotated[JudgeSettings, OptionGroup(_judge_settings)]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from heartbeat.cli import options
 from heartbeat.cli.options import option
-from heartbeat.cli.signatures import Argument, Context
+from heartbeat.cli.signatures import Argument, Context, OptionGroup
 from heartbeat.daemon.fleet_monitor import FleetMonitor
 
 _Texts = list[str] | None
@@ -78,22 +78,12 @@ def monitor(
         str | None, option("--exit-code", "What agents exit with after --shutdown-timeout.", "CODE")
     ] = None,
     dry_run: Annotated[bool, option("--dry-run", "Record what the rules would do, and do nothing.")] = False,
-    listen: options.Listen = None,
-    http: options.Http = None,
     external_url: Annotated[
         str | None,
         option("--external-url", "Where people reach the status page, for links in alerts.", "URL"),
     ] = None,
-    state_dir: options.StateDir = None,
-    history_retention: options.HistoryRetention = None,
-    token_file: options.TokenFile = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    tls_client_ca: options.TlsClientCa = None,
-    tls_ca: options.TlsCa = None,
-    tls_server_name: options.TlsServerName = None,
-    insecure: options.Insecure = False,
-    log_format: options.LogFormatOption = None,
+    *,
+    serving: Annotated[object, OptionGroup(dict, options.SERVING)],
 ) -> None:
     """Watch a fleet of agents and gRPC health servers.
 
