@@ -1,9 +1,8 @@
-import inspect
 import re
 
 import pytest
 
-from heartbeat.cli.commands.monitor import monitor
+from heartbeat.cli.main import build
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.tuning import Tuning
 from heartbeat.daemon.fleet_monitor import AT_START_ONLY
@@ -115,8 +114,8 @@ def test_faults_name_their_place_and_no_secret(load, text, message):
 
 
 def test_every_flag_is_a_key():
-    flags = {name.replace("_", "-") for name in inspect.signature(monitor).parameters}
-    assert flags - {"context", "config"} == set(fields_of(Config)) - {"groups", "actions"}
+    flags = {flag.name.replace("_", "-") for flag in build("monitor").commands["monitor"].params}
+    assert flags - {"config"} == set(fields_of(Config)) - {"groups", "actions"}
 
 
 def test_the_manual_lists_every_key_with_its_default():
