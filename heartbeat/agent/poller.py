@@ -10,6 +10,7 @@ from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.assembly.pools import Pools
 from heartbeat.agent.sources.base import Source
 from heartbeat.core.model.observation import Observation
+from heartbeat.core.model.origin import Origin
 from heartbeat.core.privacy import sealed
 from heartbeat.core.progress.parents import Parents
 from heartbeat.system.logs import Repeats
@@ -59,6 +60,16 @@ class Poller:
         # Progress that could not be read must not pass for a stall.
         unseen = set(map(self._worker_of, failed)) & {seen.incarnation for seen in merged if not seen.ending}
         return [seen for seen in merged if seen.incarnation not in unseen], unseen
+
+    def origins(self) -> dict[str, Origin]:
+        """By incarnation: what the next agent must `resume`, so that these workers stay the same ones."""
+        return self._pools.origins() | self.joiner.origins()
+
+    def resume(self, incarnation: str, origin: Origin, *, ended: bool) -> None:
+        if origin.place:
+            self._pools.resume(incarnation, origin, ended=ended)
+        else:
+            self.joiner.resume(incarnation, origin)
 
     def forget(self, incarnations: Sequence[str]) -> None:
         settled, replaced = set(incarnations), self._pools.replaced

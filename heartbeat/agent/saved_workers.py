@@ -8,6 +8,7 @@ import time
 
 from msgspec.structs import replace
 
+from heartbeat.agent.poller import Poller
 from heartbeat.core.progress.judge import Judge
 from heartbeat.core.progress.table import Key, LocalWorker, WorkerTable
 from heartbeat.system.saved_rows import Facts, SavedWorker, StoredRows
@@ -20,9 +21,21 @@ _ABANDONED_AFTER = 7 * 86400.0
 
 
 class SavedWorkers:
-    """`subject` says what is watched. What was saved about another subject is never applied."""
+    """`subject` says what is watched. What was saved about another subject is never applied.
 
-    def __init__(self, facts: Facts, table: WorkerTable, subject: str, *, list_ended: bool) -> None:
+    Give it the `poller` where the workers may outlive the sidecar.
+    """
+
+    def __init__(
+        self,
+        facts: Facts,
+        table: WorkerTable,
+        subject: str,
+        *,
+        list_ended: bool,
+        poller: Poller | None = None,
+    ) -> None:
+        self._poller = poller
         self._facts, self._table, self._list_ended = facts, table, list_ended
         self._prefix = f"{_PREFIX}{hashlib.sha256(ascii(subject).encode()).hexdigest()[:16]}/"
         self._stored = StoredRows(facts, self._prefix, _epoch)
@@ -39,6 +52,9 @@ class SavedWorkers:
             else:
                 self._rows[key] = row
                 self._table.restore(self._entry(key, row, now))
+                # A time below zero is from before this boot, which no process has outlived.
+                if self._poller and row.origin and row.judged_at > 0:
+                    self._poller.resume(row.incarnation, row.origin, ended=row.ended_at is not None)
         earlier = StoredRows(self._facts, _SHOWN_BY_EARLIER_RELEASES, _epoch)
         for key, shown in earlier.load().items():
             self.put(key, shown)
@@ -52,9 +68,11 @@ class SavedWorkers:
         for key in self._rows.keys() - entries.keys():
             del self._rows[key]
             self._stored.put(key, None)
+        origins = self._poller.origins() if self._poller else {}
         for key, entry in entries.items():
-            if entry.report is not None:
-                self._store(key, _updated(self._rows.get(key), entry, now))
+            row = self._rows.get(key)
+            if row := _updated(row, entry, now) if entry.report else row:
+                self._store(key, replace(row, origin=origins.get(row.incarnation)))
 
     def load(self) -> dict[Key, SavedWorker]:
         """For the sidecar's monitor."""

@@ -77,7 +77,13 @@ class Sidecar:
 
         async def serve() -> None:
             daemon, monitor = self._daemon, self._daemon.monitor
-            memory = SavedWorkers(monitor.history, self._table, repr(list(subject)), list_ended=list_ended)
+            memory = SavedWorkers(
+                monitor.history,
+                self._table,
+                repr(list(subject)),
+                list_ended=list_ended,
+                poller=poller if list_ended else None,
+            )
             memory.restore(time.monotonic())
             self.agent = Agent(
                 poller,

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from heartbeat.core.model.doing import Doing
+from heartbeat.core.model.origin import Origin
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.stance import Stance
 from heartbeat.core.model.states import State
@@ -30,6 +31,7 @@ class SavedWorker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     # What its agent knows.
     incarnation: str = ""
     wanted: Key = ("", "")  # The name that it asked for.
+    origin: Origin | None = None
     learned: Any = None
     judged_at: float = 0.0
     ended_at: float | None = None

@@ -13,6 +13,7 @@ from heartbeat.agent.kubernetes.events import Events, Trouble
 from heartbeat.agent.poller import Poller
 from heartbeat.agent.probes.base import Probed
 from heartbeat.core.model.observation import Ending, Observation
+from heartbeat.core.model.origin import Origin
 from heartbeat.core.model.verdict import Member, Verdict
 from heartbeat.core.model.view import Group
 from heartbeat.core.progress.judge import JudgeSettings
@@ -203,6 +204,16 @@ def test_a_worker_inside_goes_with_its_container_and_a_rank_does_not_wait_for_th
     inside.workers = [replace(worker, ending=process_state.ending_of(-9, world.now))]
     world.wait(1.5)
     assert world.shown[-1].endswith(f"web-1.w={state}")
+
+
+def test_a_rank_that_an_earlier_agent_had_found_from_outside_is_still_of_its_container():
+    world = World()
+    inside = Inside(world.containers)
+    world.poller = Poller([inside], [world.containers], Merger())
+    world.poller.resume("found", Origin("container-a/7"), ended=False)
+    inside.workers = [Observation(incarnation="container-a/7", name="w", group="container-a", started_at=0)]
+    world.wait(1)
+    assert {one.name: one.incarnation for one in world.table.reports}["web-1.w"] == "found"
 
 
 def trouble(report, **group):

@@ -1,7 +1,8 @@
 """Joins the workers that were found from outside to those that the sources know.
 
 A rank that is found beneath a launcher may begin to report a moment later. It stays one worker: its record takes
-over the row, and goes by the incarnation under which the row was first listed.
+over the row, and goes by the incarnation under which the row was first listed. That holds after a restart of the
+agent too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from heartbeat.core.model.observation import Observation, Role
+from heartbeat.core.model.origin import Origin
 
 
 class Seat(NamedTuple):
@@ -35,14 +37,21 @@ class Joiner:
         self._listed: set[str] = set()
         # For the incarnation of a record, that of the row which it took over.
         self._aliases: dict[str, str] = {}
+        self._saved: dict[str, str] = {}  # The same, from the agent before this one.
         self._launchers: dict[str, str] = {}  # By name: the group of the ranks that were found beneath it.
 
+    def resume(self, incarnation: str, origin: Origin) -> None:
+        self._saved[origin.process] = incarnation
+
+    def origins(self) -> dict[str, Origin]:
+        return {row: Origin(record) for record, row in (self._saved | self._aliases).items()}
+
     def went_into(self, incarnation: str) -> str:
-        return self._aliases.get(incarnation, incarnation)
+        return self._aliases.get(incarnation) or self._saved.get(incarnation, incarnation)
 
     def join(self, known: Sequence[Observation], found: Found) -> Sequence[Observation]:
         self.superseded = []
-        if not (found.workers or found.seats or self._aliases or self._launchers):
+        if not (found.workers or found.seats or self._aliases or self._saved or self._launchers):
             return known
         by_incarnation = {seen.incarnation: seen for seen in known}
         self._aliases = {record: row for record, row in self._aliases.items() if record in by_incarnation}
@@ -67,7 +76,9 @@ class Joiner:
             else:
                 shown.append(seen)
         joined = [
-            replace(seen, incarnation=row) if (row := self._aliases.get(seen.incarnation)) else seen
+            replace(seen, incarnation=row)
+            if (row := self.went_into(seen.incarnation)) != seen.incarnation
+            else seen
             for seen in known
         ]
         joined += shown

@@ -7,8 +7,12 @@ unless its processes have done one job each: those come only when there is work,
 
 A crash is shown as ever, and the next child of that name is a restart. Pools replace a process within moments, so
 the successor is listed only after a few seconds: until then nobody might have seen the crash.
+
+A row outlasts a restart of the agent too. The records of its earlier processes are gone by then, so the agent saves
+what they came to as the row's `Origin`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,10 +20,12 @@ from msgspec.structs import replace
 
 from heartbeat.core.limits import PHASE_NAMES, WORK_NAMES, WORKERS_PER_AGENT
 from heartbeat.core.model.observation import Observation, Outcomes, PhaseTotals, Role
+from heartbeat.core.model.origin import Origin
 from heartbeat.core.model.work import Work
 from heartbeat.core.progress.endings import EXEC, is_normal
 
 _HANDOVER = 5.0  # How long a row waits for a successor, and a successor for the row.
+_FOUND_AGAIN_WITHIN = 60.0  # A node agent reads no record until the API server has listed its pods.
 _Key = tuple[str, str]  # Group and name.
 
 
@@ -27,6 +33,7 @@ _Key = tuple[str, str]  # Group and name.
 class _Row:
     incarnation: str  # As the table knows it: that of the row's first process.
     since: float  # When its present process was first seen.
+    latest: Observation  # Of that process.
     earlier: Observation | None = None  # The last process before this one, with the counts of all before.
     ended_at: float | None = None
     listed: bool = False
@@ -41,6 +48,18 @@ class Pools:
         self._crashed_at: dict[_Key, float] = {}
         # The counts of rows that went, should their names come back.
         self._gone: dict[_Key, Observation] = {}
+        # The rows of the agent before this one that have yet to meet their process, by their incarnation.
+        # With each comes whether it had ended.
+        self._saved: dict[str, tuple[Origin, bool]] = {}
+        self._began_at = math.inf
+
+    def resume(self, incarnation: str, origin: Origin, *, ended: bool) -> None:
+        self._saved[incarnation] = origin, ended
+
+    def origins(self) -> dict[str, Origin]:
+        """Of the rows that are listed, or may be again in a moment, by their incarnation."""
+        saved = {incarnation: origin for incarnation, (origin, _) in self._saved.items()}
+        return saved | {row.incarnation: _origin(row) for row in self._rows.values() if row.listed}
 
     def went_into(self, process: str) -> str:
         return self._rows[process].incarnation if process in self._rows else process
@@ -54,6 +73,9 @@ class Pools:
     ) -> list[Observation]:
         """`over`: the sidecar's command has ended, so no successor will come."""
         children = [seen for seen in observations if seen.role is Role.CHILD]
+        self._began_at = min(self._began_at, now)
+        if now - self._began_at > _FOUND_AGAIN_WITHIN:
+            self._saved.clear()
         if not (children or self._rows or self.replaced):
             return list(observations)
         present = {seen.incarnation for seen in children}
@@ -63,9 +85,12 @@ class Pools:
         # Celery and Dramatiq reload by exec, and then start children of the same names.
         ended = {seen.incarnation for seen in observations if seen.ending and seen.ending.detail != EXEC}
         by_name: dict[_Key, list[Observation]] = {}
-        for seen in sorted(children, key=lambda seen: seen.started_at):
+        children.sort(key=lambda seen: seen.started_at)
+        if self._saved:
+            self._take_up_saved_rows(children, now)
+        for seen in children:
             if seen.incarnation not in self.replaced:
-                self._rows.setdefault(seen.incarnation, _Row(seen.incarnation, now))
+                self._rows.setdefault(seen.incarnation, _Row(seen.incarnation, now, seen)).latest = seen
                 by_name.setdefault((seen.group, seen.name), []).append(seen)
         shown = [seen for seen in observations if seen.role is not Role.CHILD]
         for key, namesakes in by_name.items():
@@ -91,6 +116,24 @@ class Pools:
                     row.listed = True
                     shown.append(listed)
         return shown
+
+    def _take_up_saved_rows(self, children: Sequence[Observation], now: float) -> None:
+        """Each goes to the process that had it, or if that was replaced meanwhile, to the next one in its place."""
+        new = {
+            seen.incarnation: seen
+            for seen in children
+            if seen.incarnation not in self._rows and seen.incarnation not in self.replaced
+        }
+        saved = sorted(self._saved.items(), key=lambda item: item[1][0].process not in new) if new else ()
+        for incarnation, (origin, ended) in saved:
+            heirs = (seen for seen in new.values() if not ended and _is_in_place(seen, origin))
+            if seen := new.get(origin.process) or next(heirs, None):
+                del self._saved[incarnation], new[seen.incarnation]
+                row = self._rows[seen.incarnation] = _Row(incarnation, now, seen, listed=True)
+                if incarnation != seen.incarnation or origin.phases or origin.outcomes:
+                    row.earlier = replace(
+                        seen, started_at=origin.started_at, phases=origin.phases, outcomes=origin.outcomes
+                    )
 
     def _hand_over(self, key: _Key, namesakes: list[Observation]) -> list[Observation]:
         """Pass the row of each process that has ended normally to the next. Returns the processes that are left."""
@@ -133,6 +176,16 @@ class Pools:
         if len(self._gone) > WORKERS_PER_AGENT:
             del self._gone[next(iter(self._gone))]
         return None
+
+
+def _origin(row: _Row) -> Origin:
+    seen, before = row.latest, row.earlier
+    origin = Origin(seen.incarnation, (seen.group, seen.name), seen.parent, (before or seen).started_at)
+    return replace(origin, phases=before.phases, outcomes=before.outcomes) if before else origin
+
+
+def _is_in_place(seen: Observation, origin: Origin) -> bool:
+    return (seen.group, seen.name) == origin.place and seen.parent == origin.parent
 
 
 def _total(row: _Row, seen: Observation) -> Observation:

@@ -81,9 +81,10 @@ class Containers(Source):
         homes: dict[str, Container] = {}
         inside: dict[Container, list[Observation]] = {}
         for seen in workers:
-            # One that was found from outside keeps its incarnation when it begins to report.
+            # One that was found from outside keeps its incarnation when it begins to report. If that was
+            # before this agent began, only the group of its record tells its container.
             home = firsts.get(seen.incarnation.partition("/")[0]) or self.homes.get(seen.incarnation)
-            home = home or self.homes.get(seen.parent)
+            home = home or self.homes.get(seen.parent) or firsts.get(seen.group)
             if home and self.by_id.get(home.id) is home:
                 homes[seen.incarnation] = home
                 inside.setdefault(home, []).append(seen)
