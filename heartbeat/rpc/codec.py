@@ -1,39 +1,30 @@
-"""Model <-> message. A class and its message have the same field names, so the type hints say it all."""
+"""Model <-> message. A class and its message have the same field names, so no conversion is written by hand.
+
+The class's type hints and the message's descriptor are read once, and make a function for each direction.
+"""
 
 import functools
 import types
 import typing
-from collections.abc import Callable, Mapping
-from enum import Enum
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeVar
 
-from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from heartbeat.core.model.coverage import Coverage
 from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Kind
-from heartbeat.v1 import monitor_pb2, report_pb2, state_pb2
+from heartbeat.v1 import state_pb2
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
-Convert = Callable[[Any], Any] | None  # None: the value is the same on both sides.
+Convert = Callable[[Any], Any]
 
-STATE_NUMBERS = {state: state_pb2.State.Value(f"STATE_{state.name}") for state in State}
-STATES = {number: state for state, number in STATE_NUMBERS.items()}
-FLAGS = {state_pb2.Flag.Value(f"FLAG_{flag.name}"): flag for flag in Flag}
-
-_NUMBERS: dict[type, dict[Any, Any]] = {
-    State: STATE_NUMBERS,
-    Flag: {flag: number for number, flag in FLAGS.items()},
-    Kind: {kind: monitor_pb2.EventKind.Value(f"EVENT_KIND_{kind.name}") for kind in Kind},
-    Doing: {doing: report_pb2.Doing.Value(f"DOING_{doing.name}") for doing in Doing},
-    Standstill: {kind: report_pb2.Standstill.Value(f"STANDSTILL_{kind.name}") for kind in Standstill},
-    Coverage: {coverage: state_pb2.Coverage.Value(f"COVERAGE_{coverage.name}") for coverage in Coverage},
-}
-# What a value from a later release reads as, where one is required.
-FALLBACKS = {
+# What a value from a later release reads as, where one is required. An unknown flag is left out.
+_FALLBACKS = {
     State: State.SUSPECT,
     Kind: Kind.ACTION,
     Doing: Doing.UNKNOWN,
@@ -43,91 +34,125 @@ FALLBACKS = {
 
 
 def encode(item: object, message_class: type[M]) -> M:
-    return message_class(**_plain(item))
+    return message_class(**_struct_writer(type(item), message_class.DESCRIPTOR)(item))  # type: ignore[arg-type]
 
 
 def decode(message: Message, model_class: type[T]) -> T:
-    values: dict[str, Any] = {}
-    for name, _, read, optional in _fields(model_class):  # type: ignore[arg-type]
-        if optional and not message.HasField(name):
-            values[name] = None
-        else:
-            value = getattr(message, name)
-            values[name] = value if read is None else read(value)
-    return model_class(**values)
+    item: T = _decoder(model_class, message.DESCRIPTOR)(message)  # type: ignore[arg-type]
+    return item
 
 
-def _plain(item: object) -> dict[str, Any]:
-    values = {}
-    for name, write, _, _ in _fields(type(item)):  # type: ignore[arg-type]
-        value = getattr(item, name)
-        if value is not None:
-            values[name] = value if write is None else write(value)
-    return values
+class Reading:
+    """Makes the functions that read messages. The arguments are the limits for a sender that is not trusted.
+
+    Each value of a type in `of_type` goes through its function, and lists and maps keep their first `most` items.
+    A field in `of_field`, by its class and name, is read by its function alone.
+    """
+
+    def __init__(
+        self,
+        of_type: Mapping[type, Convert] | None = None,
+        of_field: Mapping[tuple[type, str], Convert] | None = None,
+        most: int | None = None,
+    ) -> None:
+        self._of_type, self._of_field, self._most = of_type or {}, of_field or {}, most
+
+    def reader(self, model: Any, descriptor: Any) -> Convert:
+        """A scrape reads every worker of the fleet, so it visits only the fields that a message has set."""
+        empty = GetMessageClass(descriptor)()
+        by_number, unset, maps = {}, {}, []
+        for name, hint, optional, field in _fields(model, descriptor):
+            own = self._of_field.get((model, name))
+            read = own or self._value_reader(hint, field, optional)
+            by_number[field.number] = name, read
+            unset[name] = None if optional else (read or _same)(getattr(empty, name))
+            if unset[name] == {} and not own:
+                maps.append(name)
+
+        def read_struct(message: Any) -> Any:
+            values = unset.copy()
+            for name in maps:  # A user's program may change one, so they share none.
+                values[name] = {}
+            for field, value in message.ListFields():
+                if known := by_number.get(field.number):
+                    values[known[0]] = known[1](value) if known[1] else value
+            return model(**values)
+
+        limit = self._of_type.get(model)
+        return (lambda message: limit(read_struct(message))) if limit else read_struct
+
+    def _value_reader(self, hint: Any, field: Any, optional: bool = False) -> Convert | None:
+        """None if the message's value is right as it is."""
+        container, inner, most = typing.get_origin(hint), typing.get_args(hint), self._most
+        if container is Mapping:
+            if inner[0] is State:
+                return lambda counts: {state: counts[state.value] for state in State if state.value in counts}
+            key, read = self._of_type.get(str, _same), self._value_reader(inner[1], _value_of(field)) or _same
+            return lambda items: {key(name): read(items[name]) for name in sorted(islice(items, most))}
+        if container is not None:
+            read = self._value_reader(inner[0], field) or _same
+            return lambda items: container([one for one in map(read, items[:most]) if one is not None])
+        if field.enum_type:
+            members, fallback = _members(hint, field.enum_type), None if optional else _FALLBACKS.get(hint)
+            return lambda number: members.get(number, fallback)
+        return self.reader(hint, field.message_type) if field.message_type else self._of_type.get(hint)
 
 
-class _Field(NamedTuple):
-    name: str
-    write: Convert
-    read: Convert
-    optional: bool
+_decoder = functools.cache(Reading().reader)
 
 
 @functools.cache
-def _fields(model_class: Any) -> tuple[_Field, ...]:
-    fields = []
-    for name, hint in typing.get_type_hints(model_class).items():
-        optional = isinstance(hint, types.UnionType)
-        if optional:
-            hint = typing.get_args(hint)[0]
-        if optional and hint in _NUMBERS:  # Absent is the enum's zero.
-            fields.append(_Field(name, _NUMBERS[hint].get, members_of(hint).get, False))
-        else:
-            fields.append(_Field(name, *_converters(hint), optional))
-    return tuple(fields)
+def _struct_writer(model: Any, descriptor: Any) -> Convert:
+    """It gives the arguments for the message's class."""
+    writers = [(name, _value_writer(hint, field)) for name, hint, _, field in _fields(model, descriptor)]
+
+    def write_struct(item: object) -> dict[str, Any]:
+        values = {}
+        for name, write in writers:
+            if (value := getattr(item, name)) is not None:
+                values[name] = write(value) if write else value
+        return values
+
+    return write_struct
 
 
-def members_of(enum: type) -> dict[int, Any]:
-    return {number: member for member, number in _NUMBERS[enum].items()}
-
-
-def _converters(hint: Any) -> tuple[Convert, Convert]:
-    container, inner = typing.get_origin(hint), typing.get_args(hint)
-    if hint in (str, int, float, bool):
-        return None, None
-    if container is Mapping:
-        return _map_converters(*inner)
+def _value_writer(hint: Any, field: Any) -> Convert | None:
+    """None if the message takes the value as it is."""
+    if (container := typing.get_origin(hint)) is Mapping:
+        if (descriptor := _value_of(field).message_type) is None:
+            return dict
+        # protobuf 4 takes a dict for a message everywhere but as the value of a map.
+        message_class = GetMessageClass(descriptor)
+        return lambda items: {name: encode(item, message_class) for name, item in items.items()}
     if container is not None:
-        return _list_converters(container, inner[0])
-    if issubclass(hint, Enum):
-        members, fallback = members_of(hint), FALLBACKS.get(hint)
-        return _NUMBERS[hint].get, lambda number: members.get(number, fallback)
-    return _plain, functools.partial(decode, model_class=hint)
+        write = _value_writer(typing.get_args(hint)[0], field)
+        return (lambda items: [write(item) for item in items]) if write else list
+    if field.enum_type:
+        return {member: number for number, member in _members(hint, field.enum_type).items()}.get
+    return _struct_writer(hint, field.message_type) if field.message_type else None
 
 
-def _list_converters(container: Any, hint: Any) -> tuple[Convert, Convert]:
-    write, read = _converters(hint)
-    if write is None or read is None:
-        return list, container
-    return (
-        lambda items: [write(item) for item in items],
-        lambda items: container([item for item in map(read, items) if item is not None] if items else ()),
-    )
+def _fields(model: Any, descriptor: Any) -> Iterator[tuple[str, Any, bool, Any]]:
+    """Each field's name, its type, whether it may be None instead, and its descriptor in the message."""
+    for name, hint in typing.get_type_hints(model).items():
+        optional = isinstance(hint, types.UnionType)
+        yield name, typing.get_args(hint)[0] if optional else hint, optional, descriptor.fields_by_name[name]
 
 
-def _map_converters(key: Any, hint: Any) -> tuple[Convert, Convert]:
-    if key is State:
-        return (
-            lambda counts: {state.value: counts[state] for state in counts},
-            lambda counts: {state: counts[state.value] for state in State if state.value in counts},
-        )
-    write, read = _converters(hint)
-    if write is None or read is None:
-        return dict, lambda items: {name: items[name] for name in sorted(items)} if items else {}
-    # protobuf 4 takes a dict for a message everywhere but as the value of a map.
-    descriptor = descriptor_pool.Default().FindMessageTypeByName(f"heartbeat.v1.{hint.__name__}")
-    message_class = message_factory.GetMessageClass(descriptor)
-    return (
-        lambda items: {name: encode(item, message_class) for name, item in items.items()},
-        lambda items: {name: read(items[name]) for name in items},
-    )
+def _members(enum: Any, descriptor: Any) -> dict[int, Any]:
+    """By number. The message's names have a prefix, as its zero does: STATE_UNSPECIFIED, STATE_IDLE."""
+    prefix = descriptor.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {descriptor.values_by_name[prefix + member.name].number: member for member in enum}
+
+
+def _value_of(map_field: Any) -> Any:
+    return map_field.message_type.fields_by_name["value"]
+
+
+def _same(value: T) -> T:
+    return value
+
+
+STATES: dict[int, State] = _members(State, state_pb2.State.DESCRIPTOR)
+FLAGS: dict[int, Flag] = _members(Flag, state_pb2.Flag.DESCRIPTOR)
+STATE_NUMBERS = {state: number for number, state in STATES.items()}

@@ -1,16 +1,12 @@
 """Reading an agent's reply, which is trusted no further than the limits."""
 
 import functools
-import types
-import typing
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
 from itertools import islice
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
-from msgspec import Struct
 from msgspec.structs import replace
 
 from heartbeat.core import limits
@@ -22,7 +18,7 @@ from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, State
 from heartbeat.core.model.waits import Channel
 from heartbeat.core.model.work import Work
 from heartbeat.core.text import printable
-from heartbeat.rpc.codec import FALLBACKS, FLAGS, STATES, members_of
+from heartbeat.rpc.codec import FLAGS, STATES, Reading
 from heartbeat.system.logs import Repeats
 from heartbeat.v1 import heartbeat_pb2, report_pb2
 
@@ -138,44 +134,10 @@ _OWN_LIMITS: dict[tuple[type, str], Callable[[Any], Any]] = {
 }
 
 
-def _reader(hint: Any) -> Callable[[Any], Any] | None:
-    """What turns a message's value into one of that type, within the limits. None if it is right as it is."""
-    inner = typing.get_args(hint)
-    if isinstance(hint, types.UnionType):
-        return _reader(inner[0])
-    if inner:
-        read = _reader(inner[0])
-        assert read is not None
-        return lambda items: tuple(map(read, items[:_MOST_LISTED]))
-    if issubclass(hint, Enum):
-        members = members_of(hint)
-        return lambda number: members.get(number) or FALLBACKS[hint]
-    if issubclass(hint, Struct):
-        return _struct_reader(hint)
-    return {str: lambda text: _common(text[:_NAME]), float: _span}.get(hint)
-
-
-def _struct_reader(model: Any) -> Callable[[Any], Any]:
-    """A scrape reads every worker of the fleet, so it visits only the fields that a message has set."""
-    hints, empty = typing.get_type_hints(model), getattr(report_pb2, model.__name__)()
-    readers = {name: _OWN_LIMITS.get((model, name)) or _reader(hint) for name, hint in hints.items()}
-    by_number = {empty.DESCRIPTOR.fields_by_name[name].number: (name, read) for name, read in readers.items()}
-    optional = [name for name, hint in hints.items() if isinstance(hint, types.UnionType)]
-    unset = {name: getattr(empty, name) for name in hints}
-    unset = {
-        name: read(unset[name]) if read else unset[name] for name, read in readers.items()
-    } | dict.fromkeys(optional)
+_TYPE_LIMITS: dict[type, Callable[[Any], Any]] = {
+    str: lambda text: _common(text[:_NAME]),
+    float: _span,
     # The members of a process group mostly report the same counts, and can share one copy.
-    share = functools.lru_cache(maxsize=256)(lambda channel: channel) if model is Channel else None
-
-    def read_struct(message: Any) -> Any:
-        values = unset.copy()
-        for field, value in message.ListFields():
-            if known := by_number.get(field.number):
-                values[known[0]] = known[1](value) if known[1] else value
-        return share(model(**values)) if share else model(**values)
-
-    return read_struct
-
-
-_read_report = _struct_reader(Report)
+    Channel: functools.lru_cache(maxsize=256)(lambda channel: channel),
+}
+_read_report = Reading(_TYPE_LIMITS, _OWN_LIMITS, _MOST_LISTED).reader(Report, report_pb2.Report.DESCRIPTOR)

@@ -85,6 +85,18 @@ def test_a_class_and_its_message_say_the_same(item, message_class):
     assert decode(message_class.FromString(wire), type(item)) == item
 
 
+def test_workers_that_a_client_gets_share_no_mapping():
+    one, other = (decode(monitor_pb2.Worker(name=name), Worker) for name in "ab")
+    one.attributes["note"] = "mine"
+    assert (other.attributes, one.numbers) == ({}, {})
+
+
+def test_values_of_a_later_release_are_read_as_harmless_ones():
+    event = decode(monitor_pb2.Event(kind=99, state=99, flags=[99, "FLAG_HELD"]), Event)
+    assert (event.kind, event.state, event.flags) == (Kind.ACTION, None, (Flag.HELD,))
+    assert decode(monitor_pb2.Worker(state=99), Worker).state is State.SUSPECT
+
+
 def test_every_field_of_a_report_crosses_the_wire():
     special = {
         "state": State.STALLED,
