@@ -106,7 +106,7 @@ class Monitor:
     def restart(self, now: float, targets: Sequence[str]) -> None:
         self.core = MonitorCore(**self._options)
         self.membership, self.verdicts = self.core.membership, self.core.verdicts
-        self._saved = SavedFleet(self.facts, self.core, now)
+        self._saved = SavedFleet(self.facts, self.core, now, self._stepped_at)
         tuning_of = self._options.get("tuning_of", lambda group: Tuning())
         self.ledger = Ledger(
             self.core, self.facts, lambda group: tuning_of(group).retention, now, self._stepped_at, _raise

@@ -71,7 +71,7 @@ class Monitor:
         self.roster, self.verdicts, self._membership = core.roster, core.verdicts, core.membership
         self.verdicts.epoch = time.time() - now
         self.incidents = Incidents(incidents, self.verdicts.episodes, self)
-        self._memory = SavedFleet(history, core, now, embedded=embedded)
+        self._memory = SavedFleet(history, core, now, history.watched_until, embedded=embedded)
         self.ledger = Ledger(
             core,
             history,

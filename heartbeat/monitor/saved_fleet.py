@@ -16,7 +16,15 @@ from heartbeat.system.saved_rows import Facts, Rows, SavedWorker, StoredRows
 
 # The number in each is the version of its format.
 _FLEET_PREFIX, _EPISODE_PREFIX, _FORGOTTEN_PREFIX = "roster/1/", "episode/1/", "forgotten/1/"
-_EPISODE_TIMES = ("stopped_at", "flaps_until", "opened", "changed_at", "confirmed_at", "unbroken_since")
+_EPISODE_TIMES = (
+    "stopped_at",
+    "flaps_until",
+    "opened",
+    "changed_at",
+    "confirmed_at",
+    "unbroken_since",
+    "unseen_until",
+)
 _UNCLAIMED_FOR = 600.0  # Discovery has this long to name a target again.
 
 K = TypeVar("K")
@@ -24,9 +32,14 @@ V = TypeVar("V")
 
 
 class SavedFleet:
-    """An `embedded` monitor has no rows of its own. It is given those of its agent."""
+    """An `embedded` monitor has no rows of its own. It is given those of its agent.
 
-    def __init__(self, history: Facts, core: MonitorCore, now: float, *, embedded: bool = False) -> None:
+    `stopped_at` is the Unix time up to which the daemon's last run watched.
+    """
+
+    def __init__(
+        self, history: Facts, core: MonitorCore, now: float, stopped_at: float, *, embedded: bool = False
+    ) -> None:
         self._history, self._core, self._membership = history, core, core.membership
         self.rows: Rows | None = (
             None if embedded else StoredRows(history, _FLEET_PREFIX, lambda: core.verdicts.epoch)
@@ -35,7 +48,9 @@ class SavedFleet:
         self._started, core.scheduler.restoring = now, True
         epoch = core.verdicts.epoch
         for subject, episode in self._recall(_EPISODE_PREFIX, Subject, Episode):
-            core.verdicts.episodes.restore(subject, _shifted(episode, -epoch))
+            episode = _shifted(episode, -epoch)
+            episode.lose_sight(min(stopped_at - epoch, now), now)
+            core.verdicts.episodes.restore(subject, episode)
         forgotten = sorted(self._recall(_FORGOTTEN_PREFIX, tuple[str, str], float), key=lambda one: one[1])
         core.roster.forgotten = {key: until - epoch for key, until in forgotten}
         self._forgotten = set(core.roster.forgotten)  # Those that are stored.

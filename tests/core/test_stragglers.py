@@ -1,10 +1,13 @@
+import pytest
 from msgspec.structs import replace
 
+from benchmarks.accuracy.daemons import Agent, Monitor
 from heartbeat.core.diagnosis.stragglers import Stragglers
-from heartbeat.core.model.observation import Position
+from heartbeat.core.model.observation import Observation, Position
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
+from heartbeat.core.progress.judge import JudgeSettings
 
 
 def member(name, **more):
@@ -88,7 +91,7 @@ def test_no_flag_for_jitter_other_stages_or_slowness_that_nobody_waits_for():
 
 def test_independent_workers_are_compared_by_rate():
     pool = [member(f"w{n}", steps_per_second=rate) for n, rate in enumerate([10, 9, 10, 2.5])]
-    assert reviews(*[pool] * 5)[-1] == {"w3": 4.0}
+    assert reviews(*[pool] * 6)[-1] == {"w3": 4.0}
 
 
 def test_no_flag_for_idle_unlike_or_thinly_measured_workers():
@@ -101,3 +104,28 @@ def test_no_flag_for_idle_unlike_or_thinly_measured_workers():
         [member(f"w{n}", steps_per_second=rate) for n, rate in enumerate([0.2, 0.2, 0.1])],
     ):
         assert not any(reviews(*[workers] * 10))
+
+
+def flagged_in_a_pool(step, own_clock):
+    """Four workers step for 5 minutes. The last has worked for `own_clock(now)` of those seconds."""
+    agent, monitor = Agent("a:1", JudgeSettings(stall_timeout=600), 0.0), Monitor(0.0, whole_fleet=True)
+    progress, flagged = {}, set()
+    for now in (half / 2 for half in range(1, 600)):
+        seen = []
+        for name, worked in ("w0", now), ("w1", now), ("w2", now), ("w3", own_clock(now)):
+            beats = Position(int(worked / step))
+            at = progress.setdefault((name, beats), now)
+            seen.append(
+                Observation(incarnation=name, name=name, started_at=0, progress_at=at, position=beats)
+            )
+        agent.poll(seen, now)
+        monitor.hear(agent.name, agent.reply(), now)
+        monitor.step(now)
+        flagged |= {name for _, name in monitor.verdicts.troubled}
+    return flagged
+
+
+@pytest.mark.parametrize("step", [0.5, 2, 5])
+def test_one_long_pause_makes_no_straggler_of_an_independent_worker_but_slow_steps_do(step):
+    assert flagged_in_a_pool(step, lambda now: min(now, max(42, now - 180))) == set()
+    assert flagged_in_a_pool(step, lambda now: now / 4) == {"w3"}

@@ -29,7 +29,9 @@ def test_a_monitor_gets_its_membership_and_holds_back(history):
     core = MonitorCore(whole_fleet=True, tuning_of=lambda group: Tuning(retention=math.inf))
     membership = core.membership
     now = 2e9  # With no epoch, the scheduler's times are Unix times.
-    monitors.SavedFleet(history, core, now).restore(membership.watch(Target("a", "127.0.0.1:27411")), now)
+    monitors.SavedFleet(history, core, now, history.watched_until).restore(
+        membership.watch(Target("a", "127.0.0.1:27411")), now
+    )
     dead, kept = membership.roster.find("pool", "dead"), membership.roster.find("pool", "kept")
     assert (dead.published.verdict.state, dead.report.reason, dead.restarts) == (
         "crashed",

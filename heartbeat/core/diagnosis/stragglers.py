@@ -17,7 +17,7 @@ from heartbeat.core.model.verdict import Member, Slowdown
 from heartbeat.core.progress.pace import lower_median
 
 _RANK_REVIEWS = 3
-_WORKER_REVIEWS = 4  # One long job depresses a rate for longer than it moves a median.
+_WORKER_REVIEWS = 6  # One long pause, such as a checkpoint, can depress a rate in five of them.
 _CLEAR_REVIEWS = 2
 _KEEP = 0.6  # Of the margin that raised the flag.
 _LEAST_EXCESS = 0.01  # Seconds a step; below that it is the scheduler's doing.
@@ -63,7 +63,7 @@ class _Case:
     where: str = ""
     slow: int = 0
     cleared: int = 0
-    beats: int = -1  # At its last slow review.
+    counts: tuple[int, int | None] | None = None  # Its beats and its step at its last slow review.
     expected: float = 0.0  # Steps that its peers took meanwhile.
     taken: float = 0.0
     flagged: bool = False
@@ -95,8 +95,9 @@ class Stragglers:
             if own / usual >= (1 + (factor - 1) * _KEEP if flagged else factor):
                 case = self._cases[key] = case or _Case()
                 # With no new step, the same figures are no new evidence.
-                case.slow += member.report.position.beats != case.beats or not member.report.lockstep
-                case.factor, case.cleared, case.beats = own / usual, 0, member.report.position.beats
+                counts = member.report.position.beats, member.report.step
+                case.slow += counts != case.counts
+                case.factor, case.cleared, case.counts = own / usual, 0, counts
                 case.where = where or case.where
                 case.expected += elapsed / usual
                 case.taken += elapsed / own

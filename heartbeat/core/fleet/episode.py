@@ -54,6 +54,8 @@ class Episode(Struct, kw_only=True):
     flaps_until: float = 0.0
     deaths: int = 0  # Of a service's worker.
     pool_loops: bool = False  # It has died again, and so have most of its pool. That needs no third death.
+    # If the monitor has been down since its latest spell: only from then on is it known to have been well.
+    unseen_until: float = 0.0
     # Its latest spell was found then, or the first of a row of like ones that flap.
     unbroken_since: float = 0.0
     # Of a flag: since when each worker has had it. It is not stored.
@@ -71,10 +73,26 @@ class Episode(Struct, kw_only=True):
     def is_crash_loop(self) -> bool:
         return self.deaths >= _CRASH_LOOP or self.pool_loops
 
+    def well_for(self, now: float) -> float:
+        """How long it is known to have been well since its latest spell."""
+        return 0.0 if self.ended is None else now - max(self.ended, self.unseen_until or self.ended)
+
+    def lose_sight(self, since: float, now: float) -> None:
+        """The monitor was down. The trouble may have come and gone again meanwhile, so that proves no recovery."""
+        if self.well_for(since) < RELAPSE and now - since < _RECENT_RESTART:
+            flapped = since < self.flaps_until and self.is_open(since)
+            self.unseen_until, self.flaps_until = now, now + RELAPSE if flapped else 0.0
+
+    def regain_sight(self, well_since: float) -> None:
+        """An agent vouches for the time since then, whether or not the monitor was down."""
+        if self.unseen_until:
+            self.unseen_until = min(self.unseen_until, well_since)
+            self.flaps_until = self.flaps_until and min(self.flaps_until, well_since + RELAPSE)
+
     def has_died_again(self, now: float) -> bool:
         """Whether its worker has lately died once more, well after its first death."""
         is_apart = (self.ended or now) - (self.spells[0].ended or now) >= _WELL_APART
-        return self.deaths > 1 and is_apart and now - (self.ended or now) < RELAPSE
+        return self.deaths > 1 and is_apart and self.well_for(now) < RELAPSE
 
     def is_open(self, now: float) -> bool:
         """A flapping worker is only between two failures, until it has stayed well for longer than it used to."""
@@ -83,20 +101,20 @@ class Episode(Struct, kw_only=True):
         if self.is_crash_loop:
             return True  # It is well only until the next request that kills it, whenever that comes.
         lulls = (after.found - (before.ended or 0.0) for before, after in pairwise(self.spells[-_FLAPS:]))
-        return now - self.ended < max(_PROOF, 1.5 * max(lulls))
+        return self.well_for(now) < max(_PROOF, 1.5 * max(lulls))
 
     def lasts(self, now: float) -> bool:
         """Whether an alert for it stays up: while it is open, and until its recovery has settled."""
-        return self.is_open(now) or now - (self.ended or now) < SETTLED
+        return self.is_open(now) or self.well_for(now) < SETTLED
 
     def takes(self, state: State, culprits: Sequence[str], now: float) -> bool:
         """Whether a failure that is seen now belongs to this trouble."""
         if self.is_open(now):
             return True
-        if self.deaths and now - (self.ended or now) < RELAPSE:
+        if self.deaths and self.well_for(now) < RELAPSE:
             return True  # The successor of a worker that was ended for a hang may be seen to hang before it dies.
         alike = state in (self.state, self.spells[0].state) and set(self.culprits).issuperset(culprits)
-        return alike and bool(culprits) == bool(self.culprits) and now - (self.ended or now) < RELAPSE
+        return alike and bool(culprits) == bool(self.culprits) and self.well_for(now) < RELAPSE
 
     def fail(self, state: State, began: float, now: float) -> None:
         if self.ended is not None:
@@ -108,7 +126,7 @@ class Episode(Struct, kw_only=True):
             often = len(self.spells) >= _FLAPS and now - self.spells[-_FLAPS].found <= _FLAPS_WITHIN
             if often or now < self.flaps_until:
                 self.flaps_until = now + RELAPSE
-            self.state = state
+            self.state, self.unseen_until = state, 0.0
         elif state not in (self.state, State.UNREACHABLE):
             self.state, self.changed_at = state, now
 
@@ -132,7 +150,7 @@ class Episode(Struct, kw_only=True):
         if now >= self.flaps_until:
             return verdict
         flags = (*verdict.flags, Flag.FLAPPING)
-        unproven = verdict.state in _RECOVERED and (self.ended is None or now - self.ended < _PROOF)
+        unproven = verdict.state in _RECOVERED and self.well_for(now) < _PROOF
         if shown in FAILING - ENDED and shown and unproven:
             return Verdict(
                 shown, f"flapping; {verdict.state} now, and must stay well for {_PROOF:g} s", flags=flags

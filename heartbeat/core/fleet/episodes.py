@@ -91,6 +91,8 @@ class Episodes:
         elif episode and verdict.state is not State.SUSPECT:
             episode.recover(now, for_good=verdict.state is State.FINISHED or Flag.HELD in verdict.flags)
             self.note(subject)
+        if episode and verdict.state not in FAILING:
+            episode.regain_sight(entry.state_began_at())
         if episode is None or now >= episode.flaps_until or entry.name not in episode.culprits:
             return verdict
         return episode.steady(verdict, shown.state if shown else None, now)
