@@ -21,12 +21,15 @@ class Snapshot:
         verdicts = roster.verdicts
         self._epoch = verdicts.epoch
         self._members = verdicts.members.copy()
-        self.troubled_members = list(verdicts.troubled.values())
+        self.troubled_members = [one for group in roster.groups.values() for one in group.troubled.values()]
         self._groups = list(verdicts.groups.values())
         # Two mappings, since thousands of new pairs would set off the garbage collector at each snapshot.
         self._targets = roster.targets.copy()
         self._samples = {key: watched.sample for key, watched in roster.targets.items()}
-        self.confirmed = verdicts.confirmed.copy()  # By group, the workers for which it is confirmed.
+        # By group, the workers for which it is confirmed.
+        self.confirmed = {
+            name: g.confirmation.workers for name, g in roster.groups.items() if g.confirmation.confirmed
+        }
         self.sequence = sequence
         self.fleet_event = roster.mass_loss.summary
         self.size = len(self._members)

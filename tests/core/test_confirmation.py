@@ -72,7 +72,7 @@ def test_short_stalls_of_different_workers_do_not_add_up():
 def test_an_old_crash_does_not_confirm_another_workers_stall():
     world = World()
     world.hear("a:1", *pool("crashed", "stalled"))
-    assert world.verdicts.confirmed == {"default": {"w0"}}
+    assert world.roster.groups["default"].confirmation.workers == {"w0"}
 
 
 def test_a_lost_agent_is_confirmed_at_once_and_one_that_never_answered_after_the_start_up_timeout():

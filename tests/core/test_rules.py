@@ -161,12 +161,17 @@ def test_a_flag_is_timed_for_each_worker_and_its_alert_outlasts_lost_sight():
 def test_a_straggler_stays_one_across_a_restart():
     world = Ruled({"when": "straggler", **HOOK})
 
-    def pool(rate):
-        return [report(f"w{n}", age=900.0, steps_per_second=10.0 if n else rate) for n in range(4)]
+    def stepping(seconds, rate):
+        decided = []
+        for _ in range(seconds):
+            rates = enumerate([rate, 10.0, 10.0, 10.0])
+            pool = [report(f"w{n}", age=900.0, step=int(world.now), steps_per_second=one) for n, one in rates]
+            decided += world.run(1, *pool)
+        return decided
 
-    assert world.run(60, *pool(2.0)) == ["fire"]
+    assert stepping(60, 2.0) == ["fire"]
     world.restart()
-    assert (world.run(60, *pool(2.0)), world.run(30, *pool(10.0))) == ([], ["resolve"])
+    assert (stepping(60, 2.0), stepping(30, 10.0)) == ([], ["resolve"])
 
 
 def test_the_for_of_a_confirmed_rule_counts_from_the_confirmation():

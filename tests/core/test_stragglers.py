@@ -121,7 +121,7 @@ def flagged_in_a_pool(step, own_clock):
         agent.poll(seen, now)
         monitor.hear(agent.name, agent.reply(), now)
         monitor.step(now)
-        flagged |= {name for _, name in monitor.verdicts.troubled}
+        flagged |= set(monitor.core.roster.groups["default"].troubled)
     return flagged
 
 

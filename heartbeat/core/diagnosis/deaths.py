@@ -5,6 +5,7 @@ close are not to be trusted, so the manner of death moves each one earlier or la
 """
 
 from collections.abc import Sequence
+from signal import SIGABRT
 
 from msgspec.structs import replace
 
@@ -13,10 +14,9 @@ from heartbeat.core.diagnosis.graph import WaitGraph, is_mismatch
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.states import ENDED, State
 from heartbeat.core.model.verdict import Finding, Member
+from heartbeat.core.progress.endings import REQUESTS_TO_END
 from heartbeat.core.progress.stance import STANDSTILL
 
-_SIGABRT = 6  # How a communication library's own thread gives up.
-_ASKED_TO_END = frozenset({1, 2, 15})  # SIGHUP, SIGINT, SIGTERM: what launchers send.
 _AT_ONCE = 0.002
 _IN_FLIGHT = 0.5  # How long another host's report of an earlier death may be on its way.
 
@@ -41,7 +41,7 @@ def after_deaths(
     if elsewhere and follows and now - first[0].state_began_at() < _IN_FLIGHT:
         return Finding(state=State.CRASHED, sentence=sentence)
     moving = any(rank.stance.doing is Doing.MOVING and rank.report.state not in ENDED for rank in ranks)
-    if moving and first[0].report.signal == _SIGABRT and now - last_death < STANDSTILL + _IN_FLIGHT:
+    if moving and first[0].report.signal == SIGABRT and now - last_death < STANDSTILL + _IN_FLIGHT:
         # It may have been sent what it did not expect. Its peers tell their calls once they stand or have died.
         return Finding(state=State.CRASHED, sentence=sentence)
     if len(first) > 1 and not first[0].report.raised and (len(first) == len(ranks) or not _own_way(first[0])):
@@ -90,8 +90,8 @@ def _first_to_die(dead: Sequence[Member]) -> list[Member]:
 
 
 def _is_consequence(member: Member) -> bool:
-    """Whether such a death usually follows another rank's failure."""
-    return member.report.signal in (_SIGABRT, *_ASKED_TO_END) or member.report.lost_peer
+    """Whether such a death usually follows another rank's failure. SIGABRT is how a communication library gives up."""
+    return member.report.signal in (SIGABRT, *REQUESTS_TO_END) or member.report.lost_peer
 
 
 def raised_by_itself(member: Member) -> bool:
@@ -106,9 +106,9 @@ def _handicap(member: Member) -> float:
     report = member.report
     if report.lost_peer:
         return 5.0
-    if report.signal in _ASKED_TO_END:
+    if report.signal in REQUESTS_TO_END:
         return 1.0
-    if report.signal == _SIGABRT:
+    if report.signal == SIGABRT:
         return 0.5
     if report.signal:
         return -0.25  # A death is noticed a little after the peers have felt it.

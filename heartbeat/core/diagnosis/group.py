@@ -86,8 +86,6 @@ def diagnose(
         parts.append(summary.census(Counter(states[member.name] for member in workers), noun))
     if missing and not finding.absent:
         parts.append(f"{fold(missing, 4)} not seen by " + ("any watched agent" if whole else "this agent"))
-    if stragglers:
-        _flag_stragglers(members, stragglers, verdicts)
     return Diagnosis(
         state=state,
         summary=printable("; ".join(filter(None, parts)), REASON_LENGTH),
@@ -206,19 +204,3 @@ def _well(members: Sequence[Member], states: Mapping[str, State]) -> State:
         present = set(states.values())
     state = next((state for state in _WELL if state in present), State.FINISHED)
     return State.HEALTHY if state is State.WAITING else state
-
-
-def _flag_stragglers(
-    members: Sequence[Member], stragglers: Mapping[str, Slowdown], verdicts: dict[str, Verdict]
-) -> None:
-    for member in members:
-        if member.name in stragglers and member.report.state not in ENDED:
-            verdict = verdicts.get(member.name) or member.alone()
-            reason = verdict.reason
-            if verdict.state is State.HEALTHY and not reason and not verdict.flags:
-                slowdown = stragglers[member.name]
-                reason = f"{slowdown.factor:.1f}x slower than its peers" + (
-                    f", {slowdown.where}" if slowdown.where else ""
-                )
-            flags = (*verdict.flags, Flag.STRAGGLER)
-            verdicts[member.name] = Verdict(verdict.state, reason, verdict.waiting_for, flags)

@@ -24,7 +24,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from signal import SIGTERM
 
 from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
 from heartbeat.core.fleet.episode import RELAPSE, Episode
@@ -33,15 +33,7 @@ from heartbeat.core.fleet.replacement import kind_of
 from heartbeat.core.model.doing import Standstill
 from heartbeat.core.model.states import ENDED, FAILING, UP, State
 from heartbeat.core.model.tuning import MinUp, Tuning
-from heartbeat.core.model.verdict import Diagnosis, Finding, Member, Verdict
-
-_SIGTERM = 15
-
-
-class Confirmation(NamedTuple):
-    confirmed: bool = False
-    workers: frozenset[str] = frozenset()  # The failing workers for which it is.
-    remark: str = ""  # For the group's summary.
+from heartbeat.core.model.verdict import Confirmation, Diagnosis, Finding, Member, Verdict
 
 
 def confirm(
@@ -160,7 +152,7 @@ def _may_be_meant(member: Member, watched: WatchedTarget, now: float) -> bool:
         return not report.expect_every or now - member.since < report.expect_every
     if member.verdict.state is State.UNREACHABLE and report.state is State.DRAINING:
         return not report.lockstep
-    return member.verdict.state is State.CRASHED and report.signal == _SIGTERM and not report.lockstep
+    return member.verdict.state is State.CRASHED and report.signal == SIGTERM and not report.lockstep
 
 
 def _job_is_surely_down(group: WorkerGroup, finding: Finding, lasted: float, tuning: Tuning) -> bool:

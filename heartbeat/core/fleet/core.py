@@ -127,7 +127,7 @@ class MonitorCore:
                 moving = entry.published is not None and entry.published.verdict.state in _MOVING
                 if moving:
                     entry.refresh()
-                    self.verdicts.renew(entry)
+                    self.verdicts.renew(group, entry)
                 members.append(entry.member())
                 entry.rates.append(entry.report.steps_per_second if moving else 0.0)
                 del entry.rates[:-_RATES_KEPT]

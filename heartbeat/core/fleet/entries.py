@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,15 @@ from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, OUT_OF_TOUCH, Flag, State
 from heartbeat.core.model.target import Target
-from heartbeat.core.model.verdict import NOT_JUDGED, Diagnosis, Member, Outage, Slowdown, Verdict
+from heartbeat.core.model.verdict import (
+    NOT_JUDGED,
+    Confirmation,
+    Diagnosis,
+    Member,
+    Outage,
+    Slowdown,
+    Verdict,
+)
 
 Key = tuple[str, str]  # Group and name.
 Reports = Mapping[str, Report]  # By incarnation.
@@ -72,40 +81,25 @@ class WatchedTarget:
         return [entry for entry in self.entries.values() if not entry.ended]
 
 
+@dataclass(slots=True, eq=False)
 class Entry:
     """One name in one group, through all its incarnations."""
 
-    __slots__ = (
-        "changed",
-        "drain",
-        "expires_at",
-        "group",
-        "has_replaced",
-        "held_until",
-        "listed_by",
-        "name",
-        "published",
-        "rates",
-        "report",
-        "restarts",
-        "seen_at",
-        "stale",
-        "watched",
-    )
-
-    def __init__(self, name: str, watched: WatchedTarget, report: Report, seen_at: float) -> None:
-        self.group, self.name, self.watched = report.group, name, watched
-        self.report, self.seen_at = report, seen_at
-        self.restarts = report.restarts
-        self.listed_by = ""  # The incarnation of the agent that last spoke of it.
-        self.published: Member | None = None
-        self.changed = False  # Since it was last added to a diagnosis.
-        self.held_until: float | None = None
-        self.expires_at: float | None = None
-        self.stale = False  # Not heard of since we or its agent restarted, so its last verdict stands.
-        self.drain = False  # Its group was told to stop during this incarnation.
-        self.has_replaced = False  # It has been taken for the replacement of a lost worker.
-        self.rates = array("f")
+    group: str
+    name: str
+    watched: WatchedTarget
+    report: Report
+    seen_at: float
+    restarts: int
+    listed_by: str = ""  # The incarnation of the agent that last spoke of it.
+    published: Member | None = None
+    changed: bool = False  # Since it was last added to a diagnosis.
+    held_until: float | None = None
+    expires_at: float | None = None
+    stale: bool = False  # Not heard of since we or its agent restarted, so its last verdict stands.
+    drain: bool = False  # Its group was told to stop during this incarnation.
+    has_replaced: bool = False  # It has been taken for the replacement of a lost worker.
+    rates: "array[float]" = field(default_factory=lambda: array("f"))
 
     @property
     def key(self) -> Key:
@@ -204,7 +198,7 @@ class WorkerGroup:
         self.counts: Counter[State] = Counter()  # Of the published states.
         self.troubled: dict[str, Member] = {}  # By name, those that are shown as failing or flagged.
         self.diagnosis: Diagnosis | None = None
-        self.confirmed = False
+        self.confirmation = Confirmation()
         self.first_seen = self.since = now
         self.rests_until = now  # A group that takes long to diagnose is not diagnosed again before this.
         self.under_way: object = None  # Stands for the diagnosis that has begun and not ended.

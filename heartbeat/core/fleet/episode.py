@@ -29,7 +29,6 @@ _WELL_APART = 20.0  # Deaths that are closer together may be one hiccup.
 _PROOF = 10.0  # How long a flapping worker must stay well.
 SETTLED = 5.0  # A change that has lasted less may be undone, so no alert is resolved for it yet.
 _RECENT_RESTART = 600.0
-_MOST_SPELLS = 32
 _RECOVERED = frozenset({State.STARTING, State.HEALTHY, State.IDLE, State.SUSPECT})
 
 
@@ -122,7 +121,7 @@ class Episode(Struct, kw_only=True):
             if not self.is_open(now) or state is not self.spells[-1].state:
                 self.unbroken_since = now
             self.spells.append(Spell(state, began, now))
-            del self.spells[1:-_MOST_SPELLS]
+            del self.spells[1:-_FLAPS]
             often = len(self.spells) >= _FLAPS and now - self.spells[-_FLAPS].found <= _FLAPS_WITHIN
             if often or now < self.flaps_until:
                 self.flaps_until = now + RELAPSE

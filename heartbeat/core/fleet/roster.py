@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from heartbeat.core import limits
 from heartbeat.core.fleet.entries import Entry, WatchedTarget, WorkerGroup
 from heartbeat.core.fleet.mass_loss import MassLoss
-from heartbeat.core.fleet.naming import name_for
+from heartbeat.core.fleet.naming import SKEW, name_for
 from heartbeat.core.fleet.recurrence import late_at, missed_run
 from heartbeat.core.fleet.replacement import replaced
 from heartbeat.core.fleet.verdicts import Verdicts
@@ -71,14 +71,15 @@ class Roster:
         elif len(self.verdicts.members) >= limits.WORKERS_PER_MONITOR:
             self.refused += 1
         else:
-            self._update(self._add(Entry(name, watched, report, now), now), report, now)
+            entry = Entry(report.group, name, watched, report, now, report.restarts)
+            self._update(self._add(entry, now), report, now)
 
     def restore(self, watched: WatchedTarget, saved: Member, listed_by: str, now: float) -> bool:
         """List a worker as it was before the monitor restarted, unless its time is over or its name is taken."""
         if self.find(saved.report.group, saved.name) or saved.report.incarnation in watched.entries:
             return False
-        entry = Entry(saved.name, watched, saved.report, saved.seen_at)
-        entry.restarts, entry.stale, entry.listed_by = saved.restarts, not entry.ended, listed_by
+        entry = Entry(saved.report.group, saved.name, watched, saved.report, saved.seen_at, saved.restarts)
+        entry.stale, entry.listed_by = not entry.ended, listed_by
         if entry.ended:
             # A sidecar's row tells of an ending before its verdict does.
             ended_at = saved.since if saved.verdict.state in ENDED else saved.state_began_at()
@@ -229,7 +230,7 @@ class Roster:
         since_order = source.report.state_age
         if not source.ended or since_order < _DRAIN_SPREADS_FOR:
             peers = self.groups[source.group].entries.values()
-            self.drain(peer for peer in peers if now - peer.began_at() >= since_order - 1)
+            self.drain(peer for peer in peers if now - peer.began_at() >= since_order - SKEW)
         source.drain = True
 
     def _listed_until(self, entry: Entry, ended_at: float) -> float:

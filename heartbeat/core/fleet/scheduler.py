@@ -18,14 +18,14 @@ from heartbeat.core.diagnosis.group import diagnose
 from heartbeat.core.diagnosis.lockstep import is_proven, may_be_proven
 from heartbeat.core.diagnosis.undiagnosed import without_diagnosis
 from heartbeat.core.fleet.advice import update_advice
-from heartbeat.core.fleet.confirmation import Confirmation, confirm
+from heartbeat.core.fleet.confirmation import confirm
 from heartbeat.core.fleet.entries import Entry, WorkerGroup
 from heartbeat.core.fleet.episodes import Subject, in_a_lull
 from heartbeat.core.fleet.incidents import give_incidents
 from heartbeat.core.fleet.membership import Membership
 from heartbeat.core.model.states import FAILING
 from heartbeat.core.model.tuning import TICK, Tuning
-from heartbeat.core.model.verdict import Diagnosis, Member
+from heartbeat.core.model.verdict import Confirmation, Diagnosis, Member
 
 # Each step yields nothing, or a long computation that touches no shared state and so may run in another thread.
 Steps = Iterator[Callable[[], None] | None]
@@ -209,6 +209,7 @@ class Scheduler:
             for entry, member in looked_at
             if (verdict := diagnosis.verdicts.get(entry.name) or member.alone()) is not member.verdict
             or member is not entry.published
+            or entry.name in group.straggler_factors
         ]
         # The culprits come first, and the group need not wait until thousands of their peers have been shown waiting.
         news.sort(key=lambda item: item[1].state not in FAILING)

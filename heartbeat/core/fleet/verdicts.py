@@ -1,15 +1,15 @@
 """The published verdict on each worker and group. Every change of one becomes an event."""
 
 import math
+from typing import Any
 
 from msgspec.structs import replace
 
-from heartbeat.core.fleet.confirmation import Confirmation
 from heartbeat.core.fleet.entries import Entry, Key, WorkerGroup
 from heartbeat.core.fleet.episodes import Episodes, Subject
 from heartbeat.core.model.report import Report
 from heartbeat.core.model.states import ENDED, FAILING, OUT_OF_TOUCH, Flag, State
-from heartbeat.core.model.verdict import Diagnosis, Finding, Member, Verdict
+from heartbeat.core.model.verdict import Confirmation, Diagnosis, Finding, Member, Slowdown, Verdict
 from heartbeat.core.model.view import Event, Group, Kind
 
 # A service goes from one to the other with every lull in its traffic, which would bury all else in the history.
@@ -23,9 +23,7 @@ class Verdicts:
     def __init__(self) -> None:
         self.epoch = 0.0  # Unix time at monotonic zero; for display alone.
         self.members: dict[Key, Member] = {}
-        self.troubled: dict[Key, Member] = {}  # Those that are failing or flagged.
         self.groups: dict[str, Group] = {}
-        self.confirmed: dict[str, frozenset[str]] = {}  # The workers for which each such group is confirmed.
         self.episodes = Episodes(lambda: self.epoch)
         # The owner takes these two away, to store them.
         self.events: list[Event] = []
@@ -38,7 +36,7 @@ class Verdicts:
         report, before, shown = entry.report, entry.published, entry.shown
         slowdown = None if verdict.state in ENDED else group.straggler_factors.get(entry.name)
         if slowdown and Flag.STRAGGLER not in verdict.flags:
-            verdict = replace(verdict, flags=(*verdict.flags, Flag.STRAGGLER))
+            verdict = _as_straggler(verdict, slowdown)
         if shown and shown.state is State.UNREACHABLE and verdict.state is State.SUSPECT:
             verdict = replace(verdict, state=State.UNREACHABLE)  # A missed ping is no sign of life.
         verdict = self.episodes.follow_worker(entry, verdict, now)
@@ -59,7 +57,16 @@ class Verdicts:
             # A restarted monitor finds out who waits by itself, and a hang would store every rank of the job.
             if not (previous is State.HEALTHY and verdict.state is State.WAITING):
                 self.changed[entry.key] = None
-            self._tell(now, kind, entry.group, entry.name, previous, verdict.state, reason, verdict.flags)
+            self._tell(
+                now,
+                kind,
+                previous,
+                verdict.state,
+                reason,
+                group=entry.group,
+                worker=entry.name,
+                flags=verdict.flags,
+            )
 
     def publish_alone(self, group: WorkerGroup, entry: Entry, now: float) -> None:
         """Publish a verdict that needs no look at the peers. A stalled rank may only be waiting, so its is left."""
@@ -72,7 +79,6 @@ class Verdicts:
         """Show a worker as `member`, or no longer show it, without an event."""
         key, before, entry.published = entry.key, entry.published, member
         self._outdated.add(group)
-        self.troubled.pop(key, None)
         group.troubled.pop(entry.name, None)
         if before:
             group.counts[before.verdict.state] -= 1
@@ -83,28 +89,28 @@ class Verdicts:
         self.members[key] = member
         group.counts[member.verdict.state] += 1
         if member.verdict.flags or member.verdict.state in FAILING:
-            self.troubled[key] = group.troubled[entry.name] = member
+            group.troubled[entry.name] = member
 
-    def renew(self, entry: Entry) -> None:
+    def renew(self, group: WorkerGroup, entry: Entry) -> None:
         """Show the latest counters, so that the report on which the verdict was given need not be kept too."""
         before = entry.published
         if before and before.report is not entry.report and before.report.essence() == entry.report.essence():
-            if self.members.get(entry.key) is before and entry.key not in self.troubled:
+            if self.members.get(entry.key) is before and entry.name not in group.troubled:
                 entry.published = replace(before, report=entry.report, seen_at=entry.seen_at)
                 self.members[entry.key] = entry.published
 
     def withdraw(self, group: WorkerGroup, entry: Entry, reason: str, now: float) -> None:
         """A worker has left its group. The group goes with the last one."""
         if entry.published is not None:
-            self._tell(now, Kind.GONE, entry.group, entry.name, entry.published.verdict.state, None, reason)
+            previous = entry.published.verdict.state
+            self._tell(now, Kind.GONE, previous, None, reason, group=entry.group, worker=entry.name)
             self.put(group, entry, None)
         self.episodes.close([Subject(group.name, entry.name)], now)
         if not group.entries:
             self.episodes.close(self.episodes.subjects(group.name), now)
-            if group.diagnosis and (group.diagnosis.state in FAILING or group.confirmed):
-                self._tell(now, Kind.GROUP, group.name, "", group.diagnosis.state, None, "no longer listed")
+            if group.diagnosis and (group.diagnosis.state in FAILING or group.confirmation.confirmed):
+                self._tell(now, Kind.GROUP, group.diagnosis.state, None, "no longer listed", group=group.name)
             self.groups.pop(group.name, None)
-            self.confirmed.pop(group.name, None)
             self._outdated.discard(group)
 
     def publish_group(
@@ -118,11 +124,7 @@ class Verdicts:
         # The rest is about single workers, which are published by now, and would keep their old reports alive.
         kept = replace(diagnosis, summary=summary, verdicts={}, finding=Finding())
         before, group.diagnosis = group.diagnosis, kept
-        was_confirmed, group.confirmed = group.confirmed, confirmation.confirmed
-        if confirmation.confirmed:
-            self.confirmed[group.name] = confirmation.workers
-        else:
-            self.confirmed.pop(group.name, None)
+        was_confirmed, group.confirmation = group.confirmation.confirmed, confirmation
         self._outdated.add(group)
         previous = before.state if before else None
         if previous is not diagnosis.state and not (previous in FAILING and diagnosis.state in FAILING):
@@ -134,10 +136,10 @@ class Verdicts:
             return
         changed = before is None or previous is not diagnosis.state or before.culprits != diagnosis.culprits
         if changed and (previous in FAILING or diagnosis.state in FAILING):
-            self._tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, summary)
+            self._tell(now, Kind.GROUP, previous, diagnosis.state, summary, group=group.name)
         elif confirmation.confirmed != was_confirmed:
             reason = f"{'no longer confirmed' if was_confirmed else 'confirmed'}: {summary}"
-            self._tell(now, Kind.GROUP, group.name, "", previous, diagnosis.state, reason)
+            self._tell(now, Kind.GROUP, previous, diagnosis.state, reason, group=group.name)
 
     def update_groups(self) -> None:
         """Bring `groups` up to date, once after many workers have been published."""
@@ -153,36 +155,26 @@ class Verdicts:
                 lockstep=group.lockstep,
                 counts={state: group.counts[state] for state in State if group.counts[state]},
                 missing=diagnosis.missing,
-                confirmed=group.confirmed,
+                confirmed=group.confirmation.confirmed,
             )
 
     def tell_of_fleet(self, state: State, reason: str, now: float) -> None:
         previous = State.UNREACHABLE if state is State.HEALTHY else State.HEALTHY
-        self._tell(now, Kind.FLEET, "", "", previous, state, reason)
+        self._tell(now, Kind.FLEET, previous, state, reason)
 
     def _tell(
-        self,
-        now: float,
-        kind: Kind,
-        group: str,
-        worker: str,
-        previous: State | None,
-        state: State | None,
-        reason: str,
-        flags: tuple[Flag, ...] = (),
+        self, now: float, kind: Kind, old: State | None, new: State | None, why: str, **about: Any
     ) -> None:
         self.events.append(
-            Event(
-                time=now + self.epoch,
-                kind=kind,
-                group=group,
-                worker=worker,
-                previous=previous,
-                state=state,
-                reason=reason,
-                flags=flags,
-            )
+            Event(time=now + self.epoch, kind=kind, previous=old, state=new, reason=why, **about)
         )
+
+
+def _as_straggler(verdict: Verdict, slowdown: Slowdown) -> Verdict:
+    if verdict.state is State.HEALTHY and not (verdict.reason or verdict.flags):
+        where = slowdown.where and f", {slowdown.where}"
+        verdict = replace(verdict, reason=f"{slowdown.factor:.1f}x slower than its peers{where}")
+    return replace(verdict, flags=(*verdict.flags, Flag.STRAGGLER))
 
 
 def _kind_of_change(shown: Verdict | None, verdict: Verdict) -> Kind | None:

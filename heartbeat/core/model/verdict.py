@@ -149,6 +149,14 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     nonfinite: tuple[str, ...] | None = None
 
 
+class Confirmation(Struct, frozen=True):
+    """Whether a group's trouble is sure enough to wake someone."""
+
+    confirmed: bool = False
+    workers: frozenset[str] = frozenset()  # The failing workers for which it is.
+    remark: str = ""  # For the group's summary.
+
+
 class GroupAdvice(Struct, frozen=True, kw_only=True):
     """A fleet monitor's diagnosis, as it sends it back to one agent."""
 

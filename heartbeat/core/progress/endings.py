@@ -7,7 +7,7 @@ from heartbeat.core.model.observation import Ending, Observation, Role
 
 EXEC = "replaced itself with another program"  # The record has ended, and its process goes on.
 
-_REQUESTS_TO_END = (SIGHUP, SIGINT, SIGTERM)
+REQUESTS_TO_END = (SIGHUP, SIGINT, SIGTERM)  # What launchers and pools send.
 
 
 def is_normal(seen: Observation, ending: Ending) -> bool:
@@ -43,4 +43,4 @@ class ExpectedEnd(NamedTuple):
 
 def _by_request(ending: Ending) -> bool:
     """A shell, and many a handler, turn a signal into an exit code of 128 more."""
-    return any(ending.signal == one or ending.detail == f"exit code {128 + one}" for one in _REQUESTS_TO_END)
+    return any(ending.signal == one or ending.detail == f"exit code {128 + one}" for one in REQUESTS_TO_END)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from heartbeat.core.fleet.entries import Entry, WorkerGroup
 from heartbeat.core.fleet.episode import Episode
+from heartbeat.core.fleet.naming import SKEW
 from heartbeat.core.model.lost_time import CRASH, HANG, REDONE, UNHEALTHY, UNSEEN
 from heartbeat.core.model.states import State
 from heartbeat.core.model.verdict import Member
@@ -28,7 +29,6 @@ _CAUSES = {
     State.UNREACHABLE: UNSEEN,
 }
 _MOST_HOSTS = 64
-_SKEW = 1.0  # Between times that were worked out from different reports.
 
 
 class Scene(NamedTuple):
@@ -120,7 +120,7 @@ class Setback(Struct, kw_only=True, omit_defaults=True):
             return None
         stopped_at = entry.member().stopped_at() + scene.epoch
         worked = entry.report.position.beats and entry.report.state in (State.STALLED, State.CRASHED)
-        return stopped_at if worked and stopped_at > last_seen + _SKEW else None
+        return stopped_at if worked and stopped_at > last_seen + SKEW else None
 
     def _begin(self, scene: Scene, episode: Episode, began: float) -> None:
         entries = scene.group.entries
@@ -171,7 +171,7 @@ class Setback(Struct, kw_only=True, omit_defaults=True):
             else started < self.stopped_at
         )
         if same:
-            moved = member.stopped_at() + scene.epoch > self.stopped_at + _SKEW
+            moved = member.stopped_at() + scene.epoch > self.stopped_at + SKEW
             if moved or report.state not in (State.DRAINING, State.FINISHED, State.CRASHED):
                 self.end(book, ended)
             elif report.state is not State.DRAINING and not self.cancelled:
