@@ -1,7 +1,10 @@
 """A cluster with the chart installed, for a module that `isolation.run_isolated` runs."""
 
 import json
+import sys
 import urllib.request
+
+import yaml
 
 from benchmarks.cluster import isolation
 from benchmarks.cluster.control_plane import ControlPlane, until
@@ -51,6 +54,16 @@ class Cluster:
 
     def workers(self):
         return {worker["name"]: worker for worker in self.status()["workers"]}
+
+
+def adapters_patch():
+    """The shipped one, with the line that the manual has a user add for a Python under another prefix."""
+    patch = yaml.safe_load((isolation.ROOT / "deploy/kubernetes/adapters/deployment.yaml").read_text())
+    mounts = patch["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+    place = next(entry for entry in sys.path if entry.endswith(".zip"))
+    if all(mount["mountPath"] != place for mount in mounts):
+        mounts.append(mounts[-1] | {"mountPath": place})
+    return patch
 
 
 def pod_template(name, source, *, image="python", labels=None, restart="Always", **container):

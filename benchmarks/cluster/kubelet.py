@@ -139,9 +139,8 @@ class Pod:
     def _start(self, spec):
         mounts = [(str(self._kubelets.hosts), "/etc/hosts", True)]
         for mount in spec.get("volumeMounts", ()):
-            mounts.append(
-                (str(self._volumes[mount["name"]]), mount["mountPath"], mount.get("readOnly", False))
-            )
+            source = self._volumes[mount["name"]] / mount.get("subPath", "")
+            mounts.append((str(source), mount["mountPath"], mount.get("readOnly", False)))
         self.containers[spec["name"]] = Container(self.sandbox, spec, mounts)
         return self.containers[spec["name"]]
 

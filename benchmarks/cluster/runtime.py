@@ -27,6 +27,27 @@ def mount(source, target, kind="", flags=0):
     check(libc.mount(source.encode(), target.encode(), kind.encode(), flags, None), target)
 
 
+def make_room(root, target):
+    """An image has a layer in which a mount point can be made, and this machine's folders are read-only.
+
+    So the nearest folder above a missing mount point is replaced by one in memory that has the same entries.
+    """
+    folder = target
+    while not os.path.lexists(root + folder):
+        folder = os.path.dirname(folder)
+    if folder == target or not os.statvfs(root + folder).f_flag & os.ST_RDONLY:
+        return
+    mount("tmpfs", root + folder, "tmpfs")
+    for entry in os.scandir(folder):
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry), root + entry.path)
+            continue
+        if not entry.is_dir():
+            open(root + entry.path, "w").close()
+        mount(entry.path, root + entry.path, flags=_BIND)
+        mount("none", root + entry.path, flags=_BIND | _REMOUNT | _READ_ONLY)
+
+
 def main(spec):
     with open(f"{spec['cgroup']}/cgroup.procs", "w") as members:
         members.write("0")
@@ -46,6 +67,7 @@ def main(spec):
     os.mkdir(f"{root}/tmp")
     os.chmod(f"{root}/tmp", 0o1777)
     for source, target, read_only in spec["mounts"]:
+        make_room(root, target)
         if not os.path.isdir(source) and not os.path.lexists(root + target):
             os.makedirs(os.path.dirname(root + target), exist_ok=True)
             open(root + target, "w").close()

@@ -15,10 +15,9 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-import yaml
 
 from benchmarks.cluster import isolation
-from benchmarks.cluster.cluster import Cluster, deployment
+from benchmarks.cluster.cluster import Cluster, adapters_patch, deployment
 from benchmarks.cluster.control_plane import until
 
 MOST_CPU, MOST_MEMORY = 0.05, 150e6
@@ -50,7 +49,7 @@ def measure(folder: Path, pods: int, seconds: float) -> bool:
     cluster.plane.namespace("shop", {"heartbeat/watch": "true"})
     adapted, servers = pods // 10, pods // 2
     pool = deployment("pod-pool", _POOL, adapted)
-    patch = yaml.safe_load((isolation.ROOT / "deploy/kubernetes/adapters/deployment.yaml").read_text())
+    patch = adapters_patch()
     added, own = patch["spec"]["template"]["spec"], pool["spec"]["template"]["spec"]
     own |= added | {"containers": [own["containers"][0] | added["containers"][0]]}
     loops = deployment("pod-loop", _LOOP, pods - servers - adapted)

@@ -72,9 +72,7 @@ spec:
             - name: HEARTBEAT_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
-            - { name: HEARTBEAT_DIR, value: /run/heartbeat/workers }
-            # If your image sets PYTHONPATH, add its value here after a colon.
-            - { name: PYTHONPATH, value: /run/heartbeat/heartbeat/instrument/site }
+            - { name: HEARTBEAT_RUN_DIR, value: /run/heartbeat/workers }
           # So that the sidecar's hook comes before the app's SIGTERM. A hook of your own that takes as long will do.
           lifecycle:
             preStop:
@@ -84,6 +82,18 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: heartbeat, mountPath: /run/heartbeat }
+            # Python looks for modules at PREFIX/lib/pythonXY.zip, where there is normally nothing. For a Python under
+            # another prefix, such as /opt/conda, add a line with its own path.
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python310.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python311.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python312.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python313.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python314.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python310.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python311.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python312.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python313.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python314.zip }
       volumes:
         - name: heartbeat
           emptyDir: { medium: Memory }

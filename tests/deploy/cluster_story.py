@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.cluster import containers
-from benchmarks.cluster.cluster import CHART, Cluster, deployment, pod_template
+from benchmarks.cluster.cluster import CHART, Cluster, adapters_patch, deployment, pod_template
 from benchmarks.cluster.control_plane import until
 from benchmarks.cluster.isolation import ROOT
 
@@ -137,20 +137,13 @@ class Story:
         self.plane.apply(
             "shop",
             deployment("web", SERVER, 3),
-            deployment("pool", POOL),
+            deployment("pool", POOL, env=[{"name": "PYTHONPATH", "value": "/own"}]),
             deployment("greedy", GREEDY, **limited),
             deployment("reader", READER, labels={"node": "node2"}),
             deployment("shy", SERVER, labels={"heartbeat/watch": "false"}),
         )
         self.pods("pool", 1)
-        self.kubectl(
-            "shop",
-            "patch",
-            "deployment",
-            "pool",
-            "--patch-file",
-            ROOT / "deploy/kubernetes/adapters/deployment.yaml",
-        )
+        self.kubectl("shop", "patch", "deployment", "pool", "--patch", json.dumps(adapters_patch()))
         self.kubectl(
             "strict",
             "create",
@@ -227,6 +220,7 @@ class Story:
         child = until(counted, "a task to be counted")
         (self.pool,) = self.pods("pool", 1)
         assert child["name"].startswith(f"{self.pool.name}."), child
+        assert self.pool.main.env["PYTHONPATH"] == "/own"
 
     def a_minute_without_the_api_server_changes_no_verdict(self):
         self.ranks = self.pods("train", 2)

@@ -64,7 +64,7 @@ def test_every_command_line_parses(commands):
 
 def test_every_variable_is_read_by_something(commands):
     known = {option.envvar for command in commands.values() for option in command.params}
-    for path in (ROOT / "heartbeat/worker").glob("*.py"):
+    for path in (ROOT / "heartbeat/worker").rglob("*.py"):
         known.update(re.findall(r'"(HEARTBEAT_\w+)"', path.read_text()))
     assert {name for path in FILES for name in re.findall(r"HEARTBEAT_\w+", path.read_text())} <= known
 

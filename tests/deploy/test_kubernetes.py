@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -96,7 +97,11 @@ def test_bad_values_are_refused(helm, values, complaint):
 
 def test_the_patch_for_a_pytorchjob_adds_what_that_for_a_deployment_does_and_takes_nothing(tmp_path):
     folder = shutil.copytree(DEPLOY / "kubernetes/adapters/pytorchjob", tmp_path / "patch")
-    own = {"name": "pytorch", "image": "ours", "env": [{"name": "A", "value": "b"}]}
+    own = {
+        "name": "pytorch",
+        "image": "ours",
+        "env": [{"name": name, "value": "/own"} for name in ("PYTHONPATH", "HEARTBEAT_DIR")],
+    }
     own["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
     template = {"spec": {"containers": [own], "volumes": [{"name": "data", "emptyDir": {}}]}}
     roles = {role: {"replicas": 1, "template": template} for role in ("Master", "Worker")}
@@ -114,13 +119,47 @@ def test_the_patch_for_a_pytorchjob_adds_what_that_for_a_deployment_does_and_tak
     assert patched == {role: {"replicas": 1, "template": expected} for role in roles}
 
 
-def test_the_copied_library_serves_a_python_that_has_nothing_installed(lab):
-    lab.cli("copy-library", "volume")
-    copied = lab.cli("copy-library", "volume")  # An init container may be run again.
-    env = dict(line.split("=") for line in copied.stdout.splitlines())
-    agent = lab.daemon("agent", "--dir", env["HEARTBEAT_DIR"], "--leaving-file", "leaving")
+def test_the_sidecars_pod_gets_the_adapters_as_a_patched_one_does():
+    patched, with_sidecar = (
+        yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())["spec"]["template"]["spec"]["containers"][
+            0
+        ]
+        for name in ("adapters/deployment.yaml", "sidecar.yaml")
+    )
+    assert patched["volumeMounts"] == with_sidecar["volumeMounts"]
+    assert patched["env"] == [{"name": "HEARTBEAT_RUN_DIR", "value": "/run/heartbeat/workers"}]
+    assert patched["env"] == with_sidecar["env"][2:]
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_the_copied_library_serves_a_python_that_has_nothing_installed_and_leaves_its_path_alone(
+    lab, version
+):
+    for _ in range(2):  # An init container may be run again.
+        assert lab.cli("copy-library", "volume").returncode == 0
+    python, image = need_python(version), lab.folder / "image"
+    (image / "lib").mkdir(parents=True)
+    (image / f"lib/python{version}").symlink_to(Path(python).resolve().parents[1] / f"lib/python{version}")
+    env = {
+        "PYTHONHOME": str(image),
+        "PYTHONPATH": "/own",
+        "HEARTBEAT_RUN_DIR": str(lab.folder / "volume/workers"),
+    }
+
+    def imports():
+        show = "import os, sys; print(sys.path, os.environ['PYTHONPATH'])"
+        return subprocess.run([python, "-c", show], env=env, check=True, capture_output=True)
+
+    before = imports()
+    # In place of the mount.
+    shutil.copytree(
+        lab.folder / "volume/start", image / f"lib/python{version.replace('.', '')}.zip", symlinks=True
+    )
+    after = imports()
+    assert (after.stdout, after.stderr) == (before.stdout, before.stderr)
+    agent = lab.daemon("agent", "--dir", env["HEARTBEAT_RUN_DIR"], "--leaving-file", "leaving")
     source = "import multiprocessing, time\nwith multiprocessing.Pool(1) as p:\n while 1: p.apply(time.sleep, [0.1])"
-    lab.spawn(need_python("3.10"), "-c", source, env=env)
+    lab.spawn(python, "-c", source, env=env)
     until(lambda: any(worker["work_completed"] for worker in agent.workers().values()), agent.describe)
     (lab.folder / "leaving").touch()
     until(lambda: {worker["state"] for worker in agent.workers().values()} == {"draining"}, agent.describe)

@@ -26,11 +26,21 @@ spec:
       containers:
         - name: app
           env:
-            # This replaces a PYTHONPATH that your image or pod sets, so add that value here after a colon.
-            - { name: PYTHONPATH, value: /run/heartbeat/heartbeat/instrument/site }
-            - { name: HEARTBEAT_DIR, value: /run/heartbeat/workers }
+            - { name: HEARTBEAT_RUN_DIR, value: /run/heartbeat/workers }
           volumeMounts:
             - { name: heartbeat, mountPath: /run/heartbeat }
+            # Python looks for modules at PREFIX/lib/pythonXY.zip, where there is normally nothing. For a Python under
+            # another prefix, such as /opt/conda, add a line with its own path.
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python310.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python311.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python312.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python313.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/lib/python314.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python310.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python311.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python312.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python313.zip }
+            - { name: heartbeat, subPath: start, readOnly: true, mountPath: /usr/local/lib/python314.zip }
       volumes:
         - name: heartbeat
           emptyDir: { medium: Memory }

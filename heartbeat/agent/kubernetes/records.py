@@ -22,7 +22,7 @@ def folder_of(pid: int) -> PurePosixPath | None:
     user = re.search(rb"\nUid:\s+(\d+)", procfs.read(f"/proc/{pid}/status"))
     runtime = env.get("XDG_RUNTIME_DIR", "")
     default = f"{runtime}/heartbeat" if runtime else f"/tmp/heartbeat-{int(user[1]) if user else 0}"
-    path = PurePosixPath(env.get("HEARTBEAT_DIR") or f"{default}/workers")
+    path = PurePosixPath(env.get("HEARTBEAT_RUN_DIR") or env.get("HEARTBEAT_DIR") or f"{default}/workers")
     if not path.is_absolute() or ".." in path.parts:
         return None
     for line in os.fsdecode(procfs.read(f"/proc/{pid}/mountinfo", _MOST_BYTES)).splitlines():

@@ -20,21 +20,25 @@ def copy_library(
 ) -> None:
     """Lend the adapters to an image that lacks Heartbeat.
 
-    It copies the worker library, makes a folder for the records, and prints the variables that the job needs.
-    Run it in an init container.
+    It copies the worker library, and makes the folder DIR/workers for the records and the folder DIR/start, which
+    starts the adapters in any Python that has it on its path. Run it in an init container.
 
     \b
     Examples:
       heartbeat copy-library /run/heartbeat
     """
     folder = folder.absolute()
-    library, records = folder / "heartbeat", folder / "workers"
+    library, records, start = folder / "heartbeat", folder / "workers", folder / "start"
     os.umask(0o022)  # The job may run as any user.
     try:
         for source in (path for part in _PARTS for path in _PACKAGE.glob(part)):
             copy = library / source.relative_to(_PACKAGE)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
+        # A link, so that the folder may be mounted anywhere and still leads to the library.
+        start.mkdir(exist_ok=True)
+        (start / "sitecustomize.py").unlink(missing_ok=True)
+        (start / "sitecustomize.py").symlink_to(library / "instrument/site/sitecustomize.py")
         if not records.is_dir():
             records.mkdir()
             records.chmod(folder.stat().st_mode & 0o777)  # As open as the volume.
@@ -43,4 +47,4 @@ def copy_library(
         raise UsageError(
             f"cannot copy the library to {folder}: {why}; name an empty, writable folder"
         ) from None
-    write(f"PYTHONPATH={library}/instrument/site\nHEARTBEAT_DIR={records}\n")
+    write(f"Give the job HEARTBEAT_RUN_DIR={records}, and mount {start} as its Python's lib/pythonXY.zip.\n")

@@ -1,7 +1,8 @@
 """Run at the start of every Python beneath `heartbeat run --auto`.
 
-Where Heartbeat is installed, `heartbeat-auto.pth` runs this file. Any other Python imports it from PYTHONPATH.
-That may be any version, so this file keeps to what 2.7 can parse. One that is too old gets no adapters.
+Where Heartbeat is installed, `heartbeat-auto.pth` runs this file. Any other Python imports it from PYTHONPATH,
+or through the link that `copy-library` makes. That may be any version, so this file keeps to what 2.7 can parse.
+One that is too old gets no adapters.
 """
 
 import os
@@ -20,6 +21,8 @@ def _install():
 
     # By its path: the name `heartbeat` may mean nothing in this Python, or something else.
     path = os.path.join(os.path.dirname(_HERE), "loader.py")
+    if not os.path.exists(path):  # This file is a link.
+        path = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "loader.py")
     loader = type(sys)("_heartbeat_loader")
     loader.__file__ = path
     SourceFileLoader(loader.__name__, path).exec_module(loader)

@@ -23,7 +23,7 @@ _WHO_HOLDS_BYTE_0 = _FLOCK.pack(*((fcntl.F_WRLCK, 0, 0, 1, 0) if _LINUX else (0,
 
 
 def given() -> str:
-    """The folder that the environment names. `run` uses the first name for a job that has its own HEARTBEAT_DIR."""
+    """The folder that the environment names. The first name is for where a job may have its own HEARTBEAT_DIR."""
     return os.environ.get("HEARTBEAT_RUN_DIR") or os.environ.get("HEARTBEAT_DIR", "")
 
 
