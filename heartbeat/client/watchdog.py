@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Self, Unpack
 
@@ -15,7 +16,6 @@ from heartbeat.client import arguments
 from heartbeat.client.arguments import Credentials, Duration, Names
 from heartbeat.client.callbacks import Callbacks
 from heartbeat.core.errors import UsageError
-from heartbeat.core.model.target import Target
 from heartbeat.core.model.tuning import SHORTEST_PERIOD, Tuning
 from heartbeat.core.model.view import Event, Group, Kind, Worker, trouble_first
 from heartbeat.core.privacy import shown
@@ -63,7 +63,13 @@ class Watchdog(threading.Thread):
             if callback is not None and not callable(callback):
                 raise UsageError(f"a callback is a {type(callback).__name__}, not a function")
         self._callbacks = Callbacks()
-        self._hooks = _Hooks(self._callbacks, on_session_start, on_session_reset, on_ping_start, on_ping_end)
+        post = self._callbacks.post
+        self._hooks = Hooks(
+            session_started=partial(post, on_session_start),
+            session_reset=partial(post, on_session_reset, routine=True),
+            ping_started=partial(post, on_ping_start, routine=True),
+            ping_ended=partial(post, on_ping_end, routine=True),
+        )
         self._on_state_change = on_state_change
         self._running: Future[tuple[LoopThread, Monitor]] = Future()
         self._stopping = threading.Event()
@@ -148,24 +154,6 @@ class Watchdog(threading.Thread):
         for event in events:
             if event.kind is Kind.STATE:
                 self._callbacks.post(self._on_state_change, shown(event, owner=True))
-
-
-class _Hooks(Hooks):
-    def __init__(self, callbacks: Callbacks, *handlers: Callable[..., object] | None) -> None:
-        self._post = callbacks.post
-        self._session_start, self._session_reset, self._ping_start, self._ping_end = handlers
-
-    def session_started(self, target: Target) -> None:
-        self._post(self._session_start, target.name)
-
-    def session_reset(self, target: Target, reason: str) -> None:
-        self._post(self._session_reset, target.name, reason, routine=True)
-
-    def ping_started(self, target: Target) -> None:
-        self._post(self._ping_start, target.name, routine=True)
-
-    def ping_ended(self, target: Target, seconds: float, error: str | None) -> None:
-        self._post(self._ping_end, target.name, seconds, error, routine=True)
 
 
 async def _workers(monitor: Monitor) -> list[Worker]:

@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from heartbeat.core.fleet.membership import Membership
-from heartbeat.core.model.target import Target
 from heartbeat.core.progress.pauses import Pauses
 from heartbeat.monitor.stats import Stats
 from heartbeat.rpc.credentials import Access
 from heartbeat.system.logs import Repeats
 
 
-class Hooks:
-    """Called on the watchdog's loop, so they must return at once."""
+class Hooks(NamedTuple):
+    """Each gets the target's name first. They are called on the watchdog's loop, so they must return at once."""
 
-    def session_started(self, target: Target) -> None: ...
-    def session_reset(self, target: Target, reason: str) -> None: ...
-    def ping_started(self, target: Target) -> None: ...
-    def ping_ended(self, target: Target, seconds: float, error: str | None) -> None: ...
+    session_started: Callable[[str], None]
+    session_reset: Callable[[str, str], None]  # With the reason.
+    ping_started: Callable[[str], None]
+    ping_ended: Callable[[str, float, str | None], None]  # With its seconds, and its error if it failed.
 
 
 @dataclass(kw_only=True)

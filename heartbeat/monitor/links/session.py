@@ -257,7 +257,7 @@ class Session:
         self._asked_at, self._repeat_due = context.pauses.awake(time.monotonic()), None
         self._queues.waiting.add(self)
         if context.hooks and not self.conversation.leaving:
-            context.hooks.ping_started(self.watched.target)
+            context.hooks.ping_started(self.watched.target.name)
 
     def _answered(self, now: float) -> None:
         context = self._context
@@ -273,9 +273,9 @@ class Session:
             self._answering, self._shaking_hands, self._last_failure = True, False, None
             self._failures = min(self._failures, 1)
             if hooks:
-                hooks.session_started(self.watched.target)
+                hooks.session_started(self.watched.target.name)
         if hooks:
-            hooks.ping_ended(self.watched.target, seconds, None)
+            hooks.ping_ended(self.watched.target.name, seconds, None)
 
     def _answered_again(self, now: float) -> None:
         assert self._repeat_due is not None
@@ -308,9 +308,9 @@ class Session:
             context.stats.pings[result] += 1
         context.stats.resets += was_answering
         if context.hooks and asking:
-            context.hooks.ping_ended(target, waited, failure.reason)
+            context.hooks.ping_ended(target.name, waited, failure.reason)
         if context.hooks and was_answering:
-            context.hooks.session_reset(target, failure.reason)
+            context.hooks.session_reset(target.name, failure.reason)
         if not self.link.is_excused():
             self._judge(failure, awake - self._failing_since, waited)
 
