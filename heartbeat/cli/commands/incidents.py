@@ -12,10 +12,11 @@ from heartbeat.cli.render.status import worker_table
 from heartbeat.cli.render.terminal import Column, Terminal, badge, plain, state_text
 from heartbeat.cli.signatures import Argument
 from heartbeat.core.errors import NotFoundError
-from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.incident import EVIDENCE, Incident
 from heartbeat.core.model.view import as_json, timestamp
 from heartbeat.core.parsing.durations import spell
 
+_TIMES = "time", "began", "ended", "last_seen"
 _COLUMNS = [
     Column("ID"),
     Column("TIME", spare=2),
@@ -65,27 +66,8 @@ def incidents(
 
 
 def _heading(incident: Incident) -> dict[str, Any]:
-    names = (
-        "id",
-        "time",
-        "group",
-        "state",
-        "summary",
-        "culprits",
-        "hosts",
-        "folder",
-        "flag",
-        "spells",
-        "lull_seconds",
-    )
-    times = {
-        "time": incident.time,
-        "began": incident.began,
-        "ended": incident.ended,
-        "last_seen": incident.last_seen,
-    }
-    fields = {name: getattr(incident, name) for name in names}
-    return fields | {name: timestamp(time) if time else None for name, time in times.items()}
+    fields = {name: getattr(incident, name) for name in incident.__slots__ if name not in EVIDENCE}
+    return fields | {name: timestamp(fields[name]) if fields[name] else None for name in _TIMES}
 
 
 def _length(incident: Incident) -> str:

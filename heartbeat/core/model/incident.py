@@ -10,6 +10,7 @@ from heartbeat.core.model.states import Flag, State
 from heartbeat.core.model.view import Event, Worker
 
 MOST_WORKERS = 256  # That an incident names or keeps.
+EVIDENCE = "workers", "stacks", "events", "waits"  # The fields that a listing leaves empty.
 
 
 def incident_id(when: float, group: str, subject: str) -> str:

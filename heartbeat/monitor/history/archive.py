@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from heartbeat.core.errors import NotFoundError, UsageError
-from heartbeat.core.model.incident import Incident
+from heartbeat.core.model.incident import EVIDENCE, Incident
 from heartbeat.core.model.view import json_safe
 from heartbeat.core.privacy import concealed, with_sentences
 from heartbeat.core.text import quote, revealed
@@ -31,7 +31,6 @@ EVIDENCE_BYTES = 3 * 1024 * 1024
 
 _ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[A-Za-z0-9_-]{1,40}-[0-9a-f]{8}")
 _DRAFT = ".draft-"
-_EVIDENCE = ("workers", "stacks", "events", "waits")
 
 
 def headline(incident: Incident) -> Incident:
@@ -39,7 +38,7 @@ def headline(incident: Incident) -> Incident:
 
 
 def with_evidence(incident: Incident, source: Incident) -> Incident:
-    return dataclasses.replace(incident, **{name: getattr(source, name) for name in _EVIDENCE})
+    return dataclasses.replace(incident, **{name: getattr(source, name) for name in EVIDENCE})
 
 
 class Archive:
@@ -111,7 +110,7 @@ class Archive:
 def _files(incident: Incident) -> dict[str, bytes]:
     fields = json_safe(msgspec.to_builtins(incident, enc_hook=dict))
     del fields["folder"]
-    evidence = {name: fields.pop(name) for name in _EVIDENCE}
+    evidence = {name: fields.pop(name) for name in EVIDENCE}
     room, fitting = EVIDENCE_BYTES, 0
     for stacks in evidence["stacks"]:
         if (room := room - len(json.dumps(stacks))) < 0 and fitting:

@@ -11,7 +11,7 @@ from msgspec.json import encode
 
 from heartbeat import __version__
 from heartbeat.core.diagnosis.folding import fold_stacks
-from heartbeat.core.model.incident import MOST_WORKERS, Incident
+from heartbeat.core.model.incident import EVIDENCE, MOST_WORKERS, Incident
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import FAILING, TABLE, State
 from heartbeat.core.model.view import Event, Group, Kind, Worker, as_json
@@ -186,19 +186,8 @@ def _most_pressing(group: Group) -> tuple[bool, bool, float]:
 
 
 def _headline(incident: Incident) -> dict[str, Any]:
-    return {
-        "id": incident.id,
-        "group": incident.group,
-        "state": incident.state,
-        "flag": incident.flag,
-        "summary": incident.summary,
+    return {name: getattr(incident, name) for name in incident.__slots__ if name not in EVIDENCE} | {
         "began": incident.began or incident.time,
-        "time": incident.time,
-        "ended": incident.ended,
-        "last_seen": incident.last_seen,
-        "spells": incident.spells,
-        "lull": incident.lull_seconds,
-        "hosts": incident.hosts,
         "has_beginning": bool(incident.began),
         "culprits": incident.culprits[:_NAMES],
         "more_culprits": max(0, len(incident.culprits) - _NAMES),

@@ -30,7 +30,7 @@ function lastSeen({ group, state, time, ended, last_seen: stored }) {
 
 // An earlier release counted the lulls between spells too, and did not note whether it saw the end.
 function length(incident) {
-  const { began, ended, lull, spells, has_beginning: hasBeginning } = incident;
+  const { began, ended, lull_seconds: lull, spells, has_beginning: hasBeginning } = incident;
   const seen = lastSeen(incident);
   if (!hasBeginning && (ended ?? seen) != null) return "unknown";
   const time = spell((seen ?? ended ?? now) - began - lull) + (spells > 1 ? ` in ${spells} spells` : "");
