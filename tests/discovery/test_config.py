@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 
@@ -9,7 +10,7 @@ from heartbeat.daemon.fleet_monitor import AT_START_ONLY
 from heartbeat.monitor.config.settings import Config, GroupConfig, load_config
 from heartbeat.monitor.config.typed import fields_of
 from heartbeat.monitor.discovery.formats import is_target_list, parse_list
-from tests.harness import ROOT
+from tests.harness import HEARTBEAT, PATIENCE, ROOT
 
 
 @pytest.fixture
@@ -150,3 +151,14 @@ def test_check_config(lab):
     bad = lab.cli("check-config", "c.yaml")
     assert (bad.returncode, bad.stdout, bad.stderr.count("\n")) == (2, "", 1)
     assert "hosts:2:" in bad.stderr
+
+
+def test_check_config_tells_of_a_full_disk_in_one_line(lab):
+    (lab.folder / "hosts").write_text("node1\n")
+    with open("/dev/full", "w") as full:
+        check = lab.spawn(HEARTBEAT, "check-config", "hosts", stdout=full, stderr=subprocess.PIPE, text=True)
+    said = check.communicate(timeout=PATIENCE)[1]
+    assert (check.returncode, said) == (
+        2,
+        "heartbeat: cannot write to standard output: No space left on device\n",
+    )

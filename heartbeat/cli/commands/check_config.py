@@ -1,9 +1,9 @@
 """`heartbeat check-config`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
+from heartbeat.cli.output import writable, write
 from heartbeat.cli.signatures import Argument
 from heartbeat.core.model.target import Target
 from heartbeat.core.text import count, fold, printable
@@ -62,5 +62,4 @@ def _show_groups(targets: list[Target]) -> None:
 
 
 def _say(line: str) -> None:
-    encoding = sys.stdout.encoding
-    print(printable(line, 500).encode(encoding, "backslashreplace").decode(encoding))
+    write(writable(printable(line, 500)) + "\n")
