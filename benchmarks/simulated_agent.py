@@ -1,4 +1,8 @@
-"""An agent with the real service and messages and no workers behind it, so that one core can be thousands of hosts."""
+"""An agent with the real service and messages and no workers behind it, so that one core can be thousands of hosts.
+
+Its reports are written out, since judging 100,000 ranks would take the CPU from the monitor that is being measured.
+Where each rank stands in a hang comes from the model of a job in benchmarks/accuracy.
+"""
 
 import json
 import os
@@ -9,7 +13,7 @@ from typing import Any
 import grpc
 from msgspec.structs import replace
 
-from benchmarks.accuracy.simulated_mesh import one_hang
+from benchmarks.accuracy.simulated_standstill import one_hang
 from heartbeat.agent.service import PingService
 from heartbeat.core.errors import UnavailableError
 from heartbeat.core.model.doing import Doing
@@ -122,12 +126,10 @@ class SimulatedAgent(PingService):
 
     def prepare_hang(self, hung: int) -> None:
         """Beforehand, since real hosts would each do this for themselves."""
-        job = one_hang(hung, self.ranks[0].world_size, len(self.ranks))
+        standings = (one_hang(rank.rank or 0, hung, rank.world_size, len(self.ranks)) for rank in self.ranks)
         self._stances = [
-            Stance(
-                doing=Doing.WAITING if call else Doing.UNKNOWN, since=_AGE, call=call, channels=waits.channels
-            )
-            for waits, call in (job.of(rank.rank or 0) for rank in self.ranks)
+            Stance(doing=Doing.WAITING if call else Doing.UNKNOWN, since=_AGE, call=call, channels=channels)
+            for channels, call in standings
         ]
         self._unsent_stances = [
             encode(stance, report_pb2.Stance).SerializeToString() for stance in self._stances

@@ -2,9 +2,10 @@
 
     python -m benchmarks.accuracy.paging --hours 10000
 
-Each job is two ranks in lockstep. It runs for hours with slow fetches, saves, evaluations and restarts, and then
-one rank hangs. The real cores of an agent and a monitor follow it. The time between pauses is skipped, since
-nothing there can change a verdict. That is why it cannot use simulated_job.py, which goes through every step.
+Each job is two ranks of simulated_job.py. It runs for hours with slow fetches, saves, evaluations and restarts, and
+then one rank hangs. The real cores of an agent and a monitor follow it. Nothing between two pauses can change a
+verdict, so those steps are skipped, and the agent looks only when it could see something new. Polling four times a
+second, as in simulated_cluster.py, would take days.
 """
 
 import argparse
@@ -17,10 +18,9 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.accuracy.daemons import Agent, Monitor
-from heartbeat.core.model.observation import Ending, Observation, Position
+from benchmarks.accuracy.simulated_job import Job, Run
 from heartbeat.core.model.stance import Sighting
 from heartbeat.core.model.tuning import Tuning
-from heartbeat.core.model.waits import Channel, Waits
 from heartbeat.core.progress.deadline import NOTABLE_GAP, SHORTEST_DEADLINE
 from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.pauses import Pauses
@@ -100,21 +100,21 @@ class PagingJob:
         self._random, self._step = random, step
         self._pauses = _Skipping()
         self._monitors = {after: _monitor(after) for after in CONFIRM_AFTER}
-        self._lives = self._beats = 0
         self._signs: dict[int, str] = {}
         self._agent = Agent("agent:1", JudgeSettings(), 0.0, self._pauses)
         self._start(60.0)
 
     def run(self, seconds: float) -> None:
-        steps = max(round(seconds / self._step), 1)
-        self._beats += steps
-        self.now += steps * self._step
+        self._run.skip(max(round(seconds / self._step), 1))
+        self.now = self._run.ranks[0].now
         self._pauses.resumed_at = self.now - self._step
-        self._look(self.now)
+        self._look()
 
     def restart(self, seconds: float) -> None:
         """The ranks stop as they were told. Half of the time the sidecar goes too, with all that it has learned."""
-        self._look(self.now, ending=Ending(self.now, True, "exit code 0"))
+        for rank in self._run.ranks:
+            rank.finish(self.now)
+        self._look()
         self.now += 1
         if self._random.random() < 0.5:
             self._agent.restart(self.now)
@@ -124,51 +124,37 @@ class PagingJob:
         """One rank pauses and the other waits. Returns whether the job stalled, and when each monitor paged."""
         began, stalled, paged = self.now, False, dict[float, float]()
         slow, end = self._random.randrange(2), began + pause.seconds
+        self._run.ranks[slow].spend(pause.seconds)
+        self._run.step(0.0)  # The length of a pause includes the step's own work.
         while (wait := self._until_next_look(slow)) + self.now < end:
             self.now += wait
-            self._look(began, slow)
+            self._look(slow)
             self._read_signs(slow, pause.sign)
             for after, monitor in self._monitors.items():
-                group = monitor.verdicts.groups["job"]
+                group = monitor.verdicts.groups["train"]
                 stalled = stalled or group.failing
                 if group.confirmed:
                     paged.setdefault(after, self.now - began)
             if until_paged and len(paged) == len(self._monitors):
                 break
-        self.now, self._beats = end, self._beats + 1
-        self._look(end)
+        self.now = end
+        self._look()
         return stalled, paged
 
     def _until_next_look(self, slow: int) -> float:
-        if self._agent.table.entries["job", f"rank-{slow}"].judge.doubts:
+        if self._agent.table.entries["train", f"rank-{slow}"].judge.doubts:
             return 1.0
         silence = self._agent.table.reports[slow].silence
         return max(0.5, SHORTEST_DEADLINE - LEAD - silence, silence / 10)
 
     def _start(self, seconds: float) -> None:
-        self._lives, self._started_at, self._beats = self._lives + 1, self.now, 0
-        self._look(None)
-        self.now += seconds
+        job = Job(ranks=2, style="collectives", step=self._step, latency=0.0, stagger=0.0, start_up=seconds)
+        self._run = Run(job, Random(0), self.now)  # Nothing in this job is left to chance.
+        self._look()
         self.run(5 * self._step)
 
-    def _look(self, progress_at: float | None, slow: int | None = None, ending: Ending | None = None) -> None:
-        seen = [
-            Observation(
-                incarnation=f"{rank}.{self._lives}",
-                name=f"rank-{rank}",
-                group="job",
-                started_at=self._started_at,
-                pid=100 + rank,
-                rank=rank,
-                world_size=2,
-                lockstep=True,
-                ending=ending,
-                progress_at=progress_at,
-                position=Position(self._beats),
-                waits=Waits((Channel("0", "0-1", self._beats + (slow not in (None, rank)), self._beats),)),
-            )
-            for rank in range(2)
-        ]
+    def _look(self, slow: int | None = None) -> None:
+        seen = [rank.observe(self.now) for rank in self._run.ranks]
         sightings = {} if slow is None else {seen[slow].incarnation: Sighting(work=self._signs)}
         self._agent.poll(seen, self.now, sightings)
         for monitor in self._monitors.values():
@@ -177,7 +163,7 @@ class PagingJob:
             monitor.events.clear()
 
     def _read_signs(self, slow: int, sign: str) -> None:
-        doubts = self._agent.table.entries["job", f"rank-{slow}"].judge.doubts
+        doubts = self._agent.table.entries["train", f"rank-{slow}"].judge.doubts
         self._signs = {thread: sign for thread in doubts if sign}
 
 

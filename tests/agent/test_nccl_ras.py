@@ -9,7 +9,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.accuracy.simulated_mesh import standing_rank
 from heartbeat.agent.nccl_ras import service, supplier
 from heartbeat.agent.nccl_ras.channels import waits_in
 from heartbeat.core.diagnosis.group import diagnose
@@ -18,6 +17,7 @@ from heartbeat.core.model.waits import Waits
 from tests.agent import ras_server
 from tests.agent.ras_server import Server, answer, rank
 from tests.core import world
+from tests.core.world import standing_rank
 from tests.diagnose.hosts import Host, states
 from tests.harness import free_port, until
 

@@ -3,11 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.accuracy.simulated_mesh import standing_rank
 from heartbeat.core.model.tuning import MinUp, Tuning
 from heartbeat.core.model.view import Kind
 from heartbeat.core.model.waits import Channel, Waits
-from tests.core.world import World, rank, report
+from tests.core.world import World, rank, report, standing_rank
 
 
 def tuned(**tuning):

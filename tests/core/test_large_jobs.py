@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.accuracy.simulated_mesh import one_hang
+from benchmarks.accuracy.simulated_standstill import one_hang
 from heartbeat.core.fleet.core import at_once
 from heartbeat.core.fleet.entries import Sample
 from heartbeat.core.model.doing import Doing
@@ -23,10 +23,10 @@ def host(number, state="healthy", hung=None):
     ranks = [rank(n, state, world=RANKS) for n in range(number * ON_HOST, (number + 1) * ON_HOST)]
     if hung is None:
         return ranks
-    standings = [one_hang(hung, RANKS, ON_HOST).of(r.rank) for r in ranks]
+    standings = [one_hang(r.rank, hung, RANKS, ON_HOST) for r in ranks]
     return [
-        replace(r, silence=10.1, stance=replace(r.stance, marks=(), channels=waits.channels, call=call))
-        for r, (waits, call) in zip(ranks, standings, strict=True)
+        replace(r, silence=10.1, stance=replace(r.stance, marks=(), channels=channels, call=call))
+        for r, (channels, call) in zip(ranks, standings, strict=True)
     ]
 
 

@@ -16,7 +16,7 @@ A claim is `WORKERS is STATE|STATE`, `WORKERS waits-for NAMES`, `WORKERS flags F
 """
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from random import Random
 
@@ -103,7 +103,7 @@ def test_scenario(path):
         random, until = Random(seed), max(end for _, end, _ in claims)
         ranks = run_job(job, random, until)
         if restart:
-            ranks += run_job(job, random, until, start=restart, life=1)
+            ranks += run_job(replace(job, faults=[]), random, until, start=restart)
         looks = list(watch(cluster, ranks, job.ranks, random, until))
         for start, end, claim in claims:
             in_force = [look for look in looks if look.at <= start][-1]

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.accuracy.simulated_mesh import Mesh, run, standing_rank
+from benchmarks.accuracy.simulated_standstill import before_call, mesh, one_hang, standstill
 from heartbeat.core.diagnosis import group
 from heartbeat.core.diagnosis.lockstep import is_proven
 from heartbeat.core.model.cause import GPU, Cause
@@ -15,6 +15,7 @@ from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.observation import Ending, PhaseTotals, Position
 from heartbeat.core.model.stance import Sighting
 from heartbeat.core.model.waits import UNKNOWN, Channel, Waits
+from tests.core.world import standing_rank
 
 SIZES = st.sampled_from([1, 2, 3, 4, 8])
 SHAPES = st.tuples(SIZES, SIZES, st.integers(1, 4)).filter(lambda shape: shape[0] * shape[1] * shape[2] > 2)
@@ -39,24 +40,28 @@ def names(numbers):
     return tuple(f"rank-{number}" for number in sorted(numbers))
 
 
+def somewhere(kind, job, rank, random, steps=1):
+    return before_call(kind, job, rank, random.randrange(steps * len(job.program(rank).calls)))
+
+
 @settings(max_examples=60)
 @given(SHAPES, st.sampled_from([0, 0, 2]), st.integers(1, 3), st.integers())
 @example((64, 8, 8), 0, 3, 1)
 @example((512, 8, 1), 2, 1, 2)
 def test_exactly_the_stuck_ranks_of_a_mesh_are_found(shape, ahead, faults, seed):
-    mesh, random = Mesh(*shape, ahead), Random(seed)
-    chosen = random.sample(range(mesh.size), min(faults, mesh.size // 2))
-    mesh.hangs = {rank: random.randrange(2 * len(mesh.step(rank))) for rank in chosen}
-    ranks = run(mesh)
+    job, random = mesh(*shape, ahead), Random(seed)
+    chosen = random.sample(range(job.ranks), min(faults, job.ranks // 2))
+    job.faults = [somewhere("hang", job, rank, random, steps=2) for rank in chosen]
+    ranks = standstill(job)
     # One that is held up before it reaches its own hang has done nothing wrong yet.
     stuck = names(rank for rank in chosen if ranks[rank].stance.doing == "still")
     found = diagnose(ranks)
     assert (found.state, found.culprits, found.finding.deadlock) == ("stalled", stuck, False)
     assert {name for name, verdict in found.verdicts.items() if verdict.state == "waiting"} == (
-        set(names(range(mesh.size))) - set(stuck)
+        set(names(range(job.ranks))) - set(stuck)
     )
     name = random.choice(list(found.verdicts))
-    for _ in range(mesh.size):
+    for _ in range(job.ranks):
         name = found.verdicts[name].waiting_for[0] if name not in stuck else name
     assert name in stuck, "`waiting_for` leads to a culprit"
 
@@ -65,27 +70,38 @@ def test_exactly_the_stuck_ranks_of_a_mesh_are_found(shape, ahead, faults, seed)
 @given(SHAPES, st.integers())
 @example((8, 4, 32), 1)
 def test_a_rank_that_calls_a_barrier_alone_is_named_or_nobody_is(shape, seed):
-    mesh, random = Mesh(*shape), Random(seed)
-    stray = random.randrange(mesh.size)
-    mesh.strays = {stray: random.randrange(len(mesh.step(stray)))}
-    found = diagnose(run(mesh))
+    job, random = mesh(*shape), Random(seed)
+    stray = random.randrange(job.ranks)
+    job.faults = [somewhere("stray", job, stray, random)]
+    found = diagnose(standstill(job))
     assert found.finding.deadlock
     # Where a single rank waits for it, either of the two could be wrong.
-    assert found.culprits == names([stray]) or (not found.culprits and 1 in (mesh.data, mesh.tensor))
+    assert found.culprits == names([stray]) or (not found.culprits and 1 in shape[:2])
 
 
 @settings(max_examples=100)
-@given(SHAPES, st.sampled_from([0, 0, 2]), st.booleans(), st.integers())
-def test_what_a_part_of_a_job_proves_holds_for_all_of_it(shape, ahead, stray, seed):
-    mesh, random = Mesh(*shape, ahead), Random(seed)
-    chosen = {rank: random.randrange(len(mesh.step(rank))) for rank in random.sample(range(mesh.size), 2)}
-    mesh.hangs, mesh.strays = ({}, chosen) if stray else (chosen, {})
-    ranks = run(mesh)
+@given(SHAPES, st.sampled_from([0, 0, 2]), st.sampled_from(["hang", "stray"]), st.integers())
+def test_what_a_part_of_a_job_proves_holds_for_all_of_it(shape, ahead, kind, seed):
+    job, random = mesh(*shape, ahead), Random(seed)
+    job.faults = [somewhere(kind, job, rank, random) for rank in random.sample(range(job.ranks), 2)]
+    ranks = standstill(job)
     for _ in range(10):
         part = group.diagnose(
-            random.sample(ranks, random.randint(1, mesh.size)), 0.0, whole_fleet=True, part=True
+            random.sample(ranks, random.randint(1, job.ranks)), 0.0, whole_fleet=True, part=True
         )
         assert not is_proven(part.finding) or set(part.culprits) <= set(diagnose(ranks).culprits)
+
+
+@pytest.mark.parametrize(("shape", "hung"), [((2, 2, 4), 5), ((3, 1, 3), 8), ((5, 2, 1), 0)])
+def test_the_speed_benchmarks_short_cut_leaves_each_rank_where_running_the_job_does(shape, hung):
+    def open_calls(channels):
+        return [(side.name, side.members, side.operation, side.entered - side.completed) for side in channels]
+
+    job = mesh(*shape)
+    job.faults = [before_call("hang", job, hung, 0)]
+    for number, member in enumerate(standstill(job)):
+        channels, call = one_hang(number, hung, job.ranks, job.tensor)
+        assert (open_calls(channels), call) == (open_calls(member.stance.channels), member.stance.call)
 
 
 def test_a_rank_that_has_entered_less_is_not_proven_by_a_part_of_the_job():

@@ -1,13 +1,19 @@
 """A monitor's core on simulated time, and reports to give it."""
 
-from benchmarks.accuracy.daemons import Monitor, Reply
+import math
+
+from benchmarks.accuracy.daemons import Agent, Monitor, Reply
+from heartbeat.agent.sources.phase_names import is_long
 from heartbeat.core.model.doing import Doing
-from heartbeat.core.model.observation import Position
+from heartbeat.core.model.observation import Activity, Observation, Position
 from heartbeat.core.model.report import Report
-from heartbeat.core.model.stance import MOVING, Stance
+from heartbeat.core.model.stance import MOVING, Sighting, Stance
 from heartbeat.core.model.states import State
 from heartbeat.core.model.tuning import Tuning
+from heartbeat.core.model.verdict import Member
 from heartbeat.core.model.waits import STEPS, Channel
+from heartbeat.core.progress.judge import JudgeSettings
+from heartbeat.core.progress.pauses import Pauses
 
 RETENTION = 100
 
@@ -35,6 +41,24 @@ def rank(number, state="healthy", marks=10, world=4, quiet=12.0):
         deadline=10.0,
         age=500.0,
     )
+
+
+def standing_rank(number, size, sighting=None, *, quiet=12.0, phase="", **facts):
+    """A rank that has taken 20 quick steps and then stood still for `quiet` seconds, as its agent judges it.
+
+    A `phase` that is not among its `phases` is one that it is in for the first time.
+    """
+    name, now = f"rank-{number}", 1000.0
+    usual = {"progress_at": now - quiet, "position": Position(20), "started_at": now - quiet - 1}
+    if phase:
+        usual["activities"] = (Activity(phase, now - quiet, long=is_long(phase)),)
+    seen = Observation(
+        incarnation=name, name=name, rank=number, world_size=size, lockstep=True, **usual | facts
+    )
+    agent = Agent(name, JudgeSettings(), 0.0, Pauses(0.0, period=math.inf))
+    agent.poll([seen], now, {name: sighting or Sighting()})
+    (report,) = agent.reply().reports
+    return Member(name=name, host=f"node{number // 8 + 1}", report=report, seen_at=0.0)
 
 
 class World:

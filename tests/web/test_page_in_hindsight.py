@@ -17,7 +17,7 @@ from heartbeat.core.model.states import State
 from heartbeat.core.model.target import JOINED
 from heartbeat.monitor.history.archive import Archive
 from tests.harness import until
-from tests.monitor.scripted_day import Day, Life
+from tests.monitor.scripted_day import day, life
 from tests.web.conftest import give_token
 
 pytestmark = pytest.mark.slow
@@ -31,9 +31,9 @@ def site(open_site, tmp_path):
     return open_site(incidents=tmp_path / "incidents", history=tmp_path)
 
 
-def replay(site, folder, day, length, ago=0.0):
+def replay(site, folder, length, *lives, ago=0.0, **options):
     """Gives the site the incidents and stretches that a monitor would have stored of that script."""
-    monitor, _ = day.watch(length)
+    monitor, _ = day(length, *lives, **options)
     start = time.time() - length - ago
     for incident in monitor.incidents.values():
         times = {name: getattr(incident, name) for name in ("time", "began", "ended", "last_seen")}
@@ -45,30 +45,32 @@ def replay(site, folder, day, length, ago=0.0):
     )
 
 
-def job(length, *faults, **options):
-    return Day([Life(0.0, length, list(faults), 5, step=0.2)], tick=0.25, stall_timeout=5, **options), length
+def replay_faults(site, folder, length, *faults, **options):
+    replay(
+        site, folder, length, life(0.0, length, faults, 5, step=0.2), tick=0.25, stall_timeout=5, **options
+    )
 
 
 def test_a_row_gives_the_time_that_work_stood_still_and_no_other(site, page, expect, tmp_path):
     blocks = Fault("hang", 1, at=20, lasts=10), Fault("hang", 1, at=75, lasts=10)
-    replay(site, tmp_path, *job(400, *blocks, Fault("hang", 2, at=200, lasts=136.7)))
+    replay_faults(site, tmp_path, 400, *blocks, Fault("hang", 2, at=200, lasts=136.7))
     page.goto(site.url)
     expect(page.locator("#history li")).to_have_text(
         [
-            re.compile(r"stalled2 min 17 strain: rank-2 on node1 stuck in data(?! for)"),
-            re.compile(r"stalled2[01] s in 2 spellstrain: rank-1 on node0 stuck in data(?! for)"),
+            re.compile(r"stalled2 min 17 strain: rank-2 on node2 stuck in data(?! for)"),
+            re.compile(r"stalled2[01] s in 2 spellstrain: rank-1 on node1 stuck in data(?! for)"),
         ]
     )
 
 
 def test_two_stragglers_are_two_rows(site, page, expect, tmp_path):
-    replay(site, tmp_path, *job(330, Fault("slow", 0, at=20, lasts=50), Fault("slow", 3, at=220, lasts=50)))
+    replay_faults(site, tmp_path, 330, Fault("slow", 0, at=20, lasts=50), Fault("slow", 3, at=220, lasts=50))
     page.goto(site.url)
-    expect(page.locator("#history li")).to_contain_text(["rank-3 on node1 is a", "rank-0 on node0 is a"])
+    expect(page.locator("#history li")).to_contain_text(["rank-3 on node2 is a", "rank-0 on node1 is a"])
 
 
 def test_an_end_that_was_not_seen_is_no_fact(site, page, expect, tmp_path):
-    replay(site, tmp_path, *job(150, Fault("hang", 1, at=20, lasts=60), down=[(50, 130)]))
+    replay_faults(site, tmp_path, 150, Fault("hang", 1, at=20, lasts=60), down=[(50, 130)])
     page.goto(site.url)
     page.locator("#history a").click()
     expect(page.locator("#story")).to_contain_text(
@@ -111,7 +113,7 @@ def test_a_fleet_event_names_sidecars_that_joined_by_their_hosts(site, page, exp
 
 
 def test_the_cost_of_the_faults_is_read_off_the_page(site, page, expect, tmp_path):
-    first = Life(
+    first = life(
         0.0,
         500,
         [Fault("hang", 0, at=100, lasts=137), Fault("kill", 3, at=400)],
@@ -119,9 +121,7 @@ def test_the_cost_of_the_faults_is_read_off_the_page(site, page, expect, tmp_pat
         saves_every=200,
         step=1.0,
     )
-    replay(
-        site, tmp_path, Day([first, Life(430, 800, [], 20, 200, step=1.0)], down=[(700, 760)]), 800, ago=7200
-    )
+    replay(site, tmp_path, 800, first, life(430, 800, [], 20, 200, step=1.0), down=[(700, 760)], ago=7200)
     site.report(node7=[site.worker("resizer", group="pool")])
     page.set_viewport_size(PHONE)
     page.goto(site.url)
@@ -141,10 +141,10 @@ def test_the_cost_of_the_faults_is_read_off_the_page(site, page, expect, tmp_pat
     ]
     expect(groups.first.locator(".totals li")).to_have_text(list(map(re.compile, totals)))
     expect(groups.first.locator(".timeline .hang").first).to_be_visible()
-    expect(page.locator("#dear-hosts a")).to_have_text(["node0", "node1"])
+    expect(page.locator("#dear-hosts a")).to_have_text(["node1", "node2"])
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
-    page.locator("#dear-hosts").get_by_role("link", name="node1").click()
+    page.locator("#dear-hosts").get_by_role("link", name="node2").click()
     expect(groups.locator(".about b")).to_have_text(["train"])
     page.get_by_label("Search").fill("")
     page.get_by_role("link", name="Hour").click()

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.accuracy.simulated_mesh import standing_rank
 from heartbeat.core.diagnosis.group import diagnose
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.stance import Sighting
 from heartbeat.core.model.waits import DEVICE
+from tests.core.world import standing_rank
 from tests.harness import missing
 from tests.worker.nccl_stand_in import VERSIONS
 
