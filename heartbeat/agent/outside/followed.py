@@ -8,7 +8,8 @@ and again at each look only for the few threads that matter while they are awake
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from functools import partial
 
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.kernel.system_calls import SystemCall, kernel_function, may_trace, system_call
@@ -280,17 +281,15 @@ class FollowedProcess:
         thread.settled = bool(stat and stat.state in "SD")
 
     def _read_call(self, thread: FollowedThread, waited: float) -> None:
-        def memory(address: int, size: int) -> bytes:
-            return procfs.memory(self.pid, address, size)
+        memory = partial(procfs.memory, self.pid)
 
         def bounded(address: int, size: int) -> bytes:
             return procfs.within(_MEMORY_SECONDS, lambda: memory(address, size)) or b""
 
         # A thread that hangs in the kernel may hold the lock on the memory of its process.
         hangs = thread.uninterruptible or self.stat.state == "D"
-        reader: Callable[[int, int], bytes] = bounded if hangs else memory
         thread.wait = None
-        call = system_call(self.pid, thread.id, reader, waited)
+        call = system_call(self.pid, thread.id, bounded if hangs else memory, waited)
         # On a crowded host, a look often finds a thread that polls while it waits for a core between two naps.
         if call or thread.parked or thread.share.user >= _BARELY:
             thread.naps = [call] * _NAP_LOOKS if call and call.timeout is not None else []

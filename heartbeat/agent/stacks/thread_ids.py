@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from heartbeat.agent.outside.kernel import procfs
+
 _RECORD_BYTES = 1024  # Every C library keeps a thread's id near the start of its record of that thread.
 
 
@@ -50,11 +52,8 @@ def _innermost(pid: int, id: int) -> int:
 
 def _from_record(pid: int, address: int, known: dict[int, int]) -> int:
     """The place of the id differs between libraries, so it is the one id of the process that the record holds."""
-    try:
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            words = memoryview(os.pread(memory.fileno(), _RECORD_BYTES, address)).cast("i")
-    except (OSError, OverflowError, TypeError):
-        return 0
+    record = procfs.memory(pid, address, _RECORD_BYTES)
+    words = memoryview(record.ljust(_RECORD_BYTES, b"\0")).cast("i")
     found = {known[word] for word in words if word in known}
     if len(found) > 1:
         # In a container the process's own id is a small number, which may be there by chance.

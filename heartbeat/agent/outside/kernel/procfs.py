@@ -10,12 +10,13 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from heartbeat.agent.outside.snapshot import Usage
 
 T = TypeVar("T")
+Memory = Callable[[int, int], bytes]  # Reads so many bytes at an address, or fewer if it fails.
 
 MOST_THREADS = 4096
 MOST_DESCRIPTORS = 8192
@@ -167,12 +168,30 @@ def position(pid: int, number: int) -> int:
     return int(b"".join(read(f"/proc/{pid}/fdinfo/{number}").split()[1:2]) or 0)
 
 
-def memory(pid: int, address: int, size: int) -> bytes:
+@contextlib.contextmanager
+def memory_of(pid: int) -> Iterator[Memory]:
+    """For many readings in a row. The process goes on meanwhile, so they need not agree with each other."""
     try:
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, address)
-    except (OSError, OverflowError):
-        return b""
+        descriptor = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
+    except OSError:
+        yield lambda address, size: b""
+        return
+
+    def read(address: int, size: int) -> bytes:
+        try:
+            return os.pread(descriptor, size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    try:
+        yield read
+    finally:
+        os.close(descriptor)
+
+
+def memory(pid: int, address: int, size: int) -> bytes:
+    with memory_of(pid) as read:
+        return read(address, size)
 
 
 class SchedulerClocks:

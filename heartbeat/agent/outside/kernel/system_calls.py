@@ -10,10 +10,11 @@ import re
 import select
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.procfs import Memory
 from heartbeat.agent.outside.snapshot import Call
 
 # The calls that sleep, with their numbers on x86-64 and on Arm64.
@@ -73,8 +74,6 @@ _CONTENDED = 2  # The value of a locked mutex of glibc that has waiters. Its own
 _MOST_WATCHED = 64
 _LONGEST_PATH = 200
 _LARGEST_PID = 2**22
-
-Memory = Callable[[int, int], bytes]  # Reads so many bytes at an address; fewer if it fails.
 
 
 class SystemCall(NamedTuple):

@@ -1,9 +1,7 @@
 """Finds the sections and exported variables of a running program, so that they can be read from its memory."""
 
-import contextlib
 import os
 import struct
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from heartbeat.agent.outside.kernel import procfs
@@ -16,8 +14,6 @@ _SECTION = struct.Struct("<I12xQQQ24x")  # Name, address, offset in the file and
 _SYMBOL = struct.Struct("<I4xQ8x")  # Name and address.
 _AT_ENTRY = 9
 _LARGEST_TABLE = 2**20
-
-Memory = Callable[[int, int], bytes]  # Reads so many bytes at an address, or fewer if it fails.
 
 
 class Section(NamedTuple):
@@ -61,20 +57,6 @@ class Executable:
     def _read(self, offset: int, size: int) -> bytes:
         with open(self._path, "rb", buffering=0) as file:
             return os.pread(file.fileno(), min(size, _LARGEST_TABLE), offset)
-
-
-@contextlib.contextmanager
-def memory_of(pid: int) -> Iterator[Memory]:
-    """For many readings in a row. The process goes on meanwhile, so they need not agree with each other."""
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
-
-        def read(address: int, size: int) -> bytes:
-            try:
-                return os.pread(file.fileno(), size, address)
-            except (OSError, OverflowError):
-                return b""
-
-        yield read
 
 
 def text_at(data: bytes, start: int = 0) -> str:

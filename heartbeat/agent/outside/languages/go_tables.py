@@ -9,7 +9,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from heartbeat.agent.outside.languages.executables import Executable, Memory, text_at
+from heartbeat.agent.outside.kernel.procfs import Memory
+from heartbeat.agent.outside.languages.executables import Executable, text_at
 
 _MAGIC = (0xFFFFFFF0, 0xFFFFFFF1)
 # The magic number, the count of functions, the start of the code, and the offsets of five tables.

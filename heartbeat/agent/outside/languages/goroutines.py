@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from heartbeat.agent.outside.followed import FollowedProcess
-from heartbeat.agent.outside.languages.executables import Executable, Memory, memory_of, words_of
+from heartbeat.agent.outside.kernel.procfs import Memory, memory_of
+from heartbeat.agent.outside.languages.executables import Executable, words_of
 from heartbeat.agent.outside.languages.go_rules import Goroutine, GoWait, Stuck, stuck_goroutines
 from heartbeat.agent.outside.languages.go_tables import GoFrame, GoTables
 from heartbeat.agent.outside.snapshot import Call, Insight
@@ -160,7 +161,7 @@ class Goroutines:
 
     def read(self) -> list[Goroutine]:
         """Empty if there are too many, or if the memory changed too much meanwhile."""
-        with contextlib.suppress(OSError, struct.error, ValueError), memory_of(self._process.pid) as memory:
+        with contextlib.suppress(struct.error, ValueError), memory_of(self._process.pid) as memory:
             items, length = words_of(memory(self._list, 16))
             addresses = words_of(memory(items, 8 * length)) if length <= _MOST_GOROUTINES else ()
             stacks = [stack for address in addresses if (stack := self._stack(address, memory))]

@@ -7,7 +7,6 @@
 A script may also mean to wait so, and for any length of time. So these standstills are shown, but never confirmed.
 """
 
-import contextlib
 import math
 import os
 import re
@@ -18,7 +17,7 @@ from functools import lru_cache
 
 from heartbeat.agent.outside.followed import FollowedProcess, runs_python
 from heartbeat.agent.outside.kernel import procfs
-from heartbeat.agent.outside.languages.executables import Executable, memory_of, text_at
+from heartbeat.agent.outside.languages.executables import Executable, text_at
 from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
 from heartbeat.agent.outside.snapshot import End, Insight, Spot, Thing, Usage
 from heartbeat.core.text import printable, private
@@ -87,9 +86,7 @@ class FollowedScript:
             (one for one in family if one.stat.parent == shell.pid), key=lambda one: -one.born_at
         )
         if shell.threads[shell.pid].ran_at >= self._read_at:
-            self._read_at, self._command = now, None
-            with contextlib.suppress(OSError):  # It has just ended.
-                self._command = self._find_command(children[:1])
+            self._read_at, self._command = now, self._find_command(children[:1])
         command, youngest = self._command, next(iter(children), None)
         if command:
             self._note_retries(command, youngest, now)
@@ -111,7 +108,7 @@ class FollowedScript:
     def _find_command(self, youngest: Sequence[FollowedProcess]) -> Command | None:
         """The command that the shell runs. Except in Bash, it is known only if just one fits the youngest child."""
         if all(self._variables):
-            with memory_of(self._process.pid) as memory:
+            with procfs.memory_of(self._process.pid) as memory:
                 line, text = (memory(at, size) for at, size in zip(self._variables, (4, 8), strict=True))
                 words = text_at(memory(int.from_bytes(text, "little"), 200)).split()
             # The line may be that of another file, which the script has sourced.

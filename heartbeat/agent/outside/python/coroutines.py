@@ -101,14 +101,13 @@ class Coroutines:
     def __init__(self, pid: int, version: str) -> None:
         self._pid, self._layout = pid, _LAYOUTS.get(version)
         self._type = 0
-        self._memory = -1
+        self._bytes: procfs.Memory  # Set for the time of one reading.
 
     def read(self) -> list[Chain]:
         """It may block, as any reading of a process's memory can. It finds none in a Python that we do not know."""
         if self._layout is None:
             return []
-        with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory:
-            self._memory = memory.fileno()
+        with procfs.memory_of(self._pid) as self._bytes:
             found = self._suspended(self._layout)
         chains = []
         for address in found.keys() - {one.awaited for one in found.values()}:
@@ -205,12 +204,6 @@ class Coroutines:
 
     def _word(self, address: int) -> int:
         return int.from_bytes(self._bytes(address, 8), "little")
-
-    def _bytes(self, address: int, size: int) -> bytes:
-        try:
-            return os.pread(self._memory, size, address)
-        except (OSError, OverflowError):
-            return b""
 
 
 def _lines_before(table: bytes, instruction: int) -> int:
