@@ -57,7 +57,7 @@ class FollowedThread:
         self.id, self.folder = id, f"/proc/{pid}/task/{id}"
         self.counts: tuple[int, int, int] | None = None  # The scheduler's, as `procfs.schedule` gives them.
         self.ran_at = self.first_seen = now
-        self.parked = self.seen_to_run = False
+        self.parked = False
         self.active = False  # It has run after its process was past its start.
         self.share = Usage()  # Its share of a core since the last look.
         self.totals = Usage()
@@ -135,10 +135,6 @@ class FollowedProcess:
     def children(self) -> list[int]:
         return [child for thread in self.threads.values() for child in thread.children]
 
-    @property
-    def has_file_locks(self) -> bool:
-        return bool(self.file_locks)
-
     def glance(self, now: float) -> bool:
         """Note which threads have run, and any new children. False if the process is gone."""
         clock, stat = procfs.cpu_clock(self.pid), procfs.stat(self.folder)
@@ -186,7 +182,7 @@ class FollowedProcess:
             thread.rates = None
         for thread in self.threads.values():
             if thread.parked and not thread.settled:
-                if not thread.seen_to_run and thread.ran_at == self.first_seen:
+                if thread.ran_at == self.first_seen:
                     self._date_back(thread, clocks)
                 if now - thread.ran_at >= settle:
                     self._read_parked(thread, now)
@@ -258,7 +254,7 @@ class FollowedProcess:
         """The thread has run since the last look, so its wait is over."""
         if thread.manner and (thread.manner in thread.habits or len(thread.habits) < _MOST_HABITS):
             thread.habits[thread.manner] += 1
-        thread.ran_at, thread.seen_to_run = now, True
+        thread.ran_at = now
         thread.active = thread.active or self._is_past_its_start(self.looked_at)
         thread.wait = thread.as_seen = None
         thread.call, thread.manner, thread.settled, thread.uninterruptible = None, None, False, ""

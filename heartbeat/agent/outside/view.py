@@ -76,7 +76,6 @@ class OutsideView:
         self._wake: Callable[[], None] = lambda: None
         self._hurried, self._closed = threading.Event(), threading.Event()
         self.can_see = sys.platform == "linux" and procfs.link("/proc/self") == str(os.getpid())
-        self._looked_at: dict[str, float] = {}
         self._close_since: dict[str, float] = {}
         self._signs: dict[tuple[str, int], tuple[str, float]] = {}
         self._calm_at = self._close_at = -math.inf
@@ -149,8 +148,6 @@ class OutsideView:
         close = self._closely_watched(subjects, now)
         calm_round = now >= self._calm_at
         due = [s for s in subjects if self._is_due(s, close, calm_round, now)]
-        for subject in due:
-            self._looked_at[subject.incarnation] = now
         self._reader.follow(subjects, {subject.incarnation for subject in due}, now)
         self.descendants.review(self._reader, subjects, due, now)
         examined = [subject for subject in due if not subject.moving]
@@ -180,7 +177,8 @@ class OutsideView:
         if self._short or subject.incarnation in close or subject.incarnation not in self._sighted:
             return True
         rest = _MOVING_EVERY if subject.moving else 0.0
-        return calm_round and now - self._looked_at.get(subject.incarnation, -math.inf) >= rest
+        _, last = self._sighted[subject.incarnation]
+        return calm_round and now - last.seen_at >= rest
 
     def _closely_watched(self, subjects: Sequence[Subject], now: float) -> set[str]:
         """The workers that their own counts put in doubt, that leave work waiting, or whose job may stand still."""
@@ -229,7 +227,6 @@ class OutsideView:
             sighting = found.get(subject.incarnation) or Sighting(pending=subject.lockstep and subject.moving)
             sighted[subject.incarnation] = subject, self._complete(sighting, subject, now)
         self._signs = {key: sign for key, sign in self._signs.items() if now - sign[1] <= _SIGN_HOLDS}
-        self._looked_at = {incarnation: self._looked_at.get(incarnation, now) for incarnation in families}
         self._sighted, self._sighted_at = sighted, now
         if [_gist(one) for one in sighted.values()] != [_gist(one) for one in before.values()]:
             self._wake()

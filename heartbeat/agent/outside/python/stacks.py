@@ -95,7 +95,7 @@ class PythonStacks:
     def may_be_awaited(self) -> bool:
         """Whether it holds a file lock, or has a thread that is blocked in a write."""
         calls = (thread.call for thread in self.process.threads.values() if thread.settled and thread.call)
-        return self.process.has_file_locks or any(call.verb == "writing to" for call in calls)
+        return bool(self.process.file_locks) or any(call.verb == "writing to" for call in calls)
 
     def polls(self, now: float) -> bool:
         """Whether a thread was last seen to wait in a manner that keeps waking it."""
