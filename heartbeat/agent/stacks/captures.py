@@ -66,11 +66,11 @@ class StackCaptures:
 
         self._captures[incarnation] = trouble, spawn(capture(), "a capture of stacks")
 
-    async def _take(self, entry: LocalWorker, *, children: bool = True) -> Stacks:
+    async def _take(self, entry: LocalWorker) -> Stacks:
         group, name = entry.key
         if entry.live and entry.report:
             pid, thread, rank = entry.report.pid, entry.judge.stuck_thread, entry.report.rank
-            return await self._taker.take(name, group, pid, thread, rank=rank, children=children)
+            return await self._taker.take(name, group, pid, thread, rank=rank)
         error = "it has ended, and no stacks were captured before"
         return Stacks(worker=name, group=group, time=time.time(), error=error)
 

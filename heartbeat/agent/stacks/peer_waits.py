@@ -1,14 +1,11 @@
 """Tells from a process's stacks whether it is in a call that waits for other ranks, or for its device."""
 
-import contextlib
-import os
 import re
-import stat
-import threading
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from pathlib import Path
 
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.system_calls import kernel_function
 from heartbeat.agent.stacks.location import is_ours, is_users, own_threads
 from heartbeat.core.model.stacks import Frame, Thread
 from heartbeat.core.model.waits import DEVICE, EXIT, POINT_TO_POINT
@@ -45,8 +42,7 @@ _MPI = re.compile(
 _HANDLE = re.compile(r"\.(wait|Wait|[Ww]ait(all|any|some))\(")
 _SYNCHRONIZES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize|cuda|to|block_until_ready)\(")
 _TAKES_A_LOCK = re.compile(r"^\s*with |\.(acquire|get|put)\(")
-_LARGEST_SOURCE = 4 * 1024 * 1024
-_READ_SECONDS = 1.0
+_MOST_MAPS = 4 * 2**20
 
 
 def peer_wait(threads: Sequence[Thread], stuck: int, source: Callable[[int, Frame], str]) -> str:
@@ -97,27 +93,6 @@ def _call(thread: Thread, source: Callable[[int, Frame], str]) -> str:
 
 def _sleeps_in_jax(thread: Thread) -> bool:
     """A jitted function has no frame and any name. It waits for its devices on a futex, as sleeps and reads do not."""
-    try:
-        wchan = Path(f"/proc/{thread.pid}/task/{thread.id}/wchan").read_bytes()
-        return b"futex" in wchan and b"/jaxlib/" in Path(f"/proc/{thread.pid}/maps").read_bytes()
-    except OSError:
-        return False
-
-
-def source_line(pid: int, frame: Frame) -> str:
-    """As the process sees the file. Empty if that takes long: a dead file server may be the very trouble."""
-    found = [""]
-
-    def read() -> None:
-        root = f"/proc/{pid}/root" if os.path.isabs(frame.file) else f"/proc/{pid}/cwd/"
-        path = root + frame.file if os.path.isdir("/proc/self") else frame.file
-        with contextlib.suppress(OSError, IndexError, ValueError):
-            if stat.S_ISREG(os.stat(path).st_mode):
-                with open(path, "rb") as file:
-                    line = file.read(_LARGEST_SOURCE).splitlines()[frame.line - 1]
-                found[0] = line[:1000].decode(errors="replace").partition("#")[0]
-
-    reader = threading.Thread(target=read, name="heartbeat-source", daemon=True)
-    reader.start()
-    reader.join(_READ_SECONDS)
-    return found[0]
+    folder = f"/proc/{thread.pid}"
+    in_futex = "futex" in kernel_function(f"{folder}/task/{thread.id}")
+    return in_futex and b"/jaxlib/" in procfs.read(f"{folder}/maps", _MOST_MAPS)

@@ -19,10 +19,12 @@ import msgspec
 import psutil
 
 from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.outside.kernel.system_calls import kernel_function
 from heartbeat.agent.outside.python import coroutines
+from heartbeat.agent.outside.source.lines import source_line
 from heartbeat.agent.stacks.lent_reads import run_with_reads_of
 from heartbeat.agent.stacks.location import locate, locate_in_job
-from heartbeat.agent.stacks.peer_waits import peer_wait, source_line
+from heartbeat.agent.stacks.peer_waits import peer_wait
 from heartbeat.agent.stacks.thread_ids import system_ids
 from heartbeat.core.model.stacks import Frame, Process, Stacks, Thread
 from heartbeat.core.text import printable, quote
@@ -83,14 +85,7 @@ class StackTaker:
         self._turns = asyncio.Semaphore(AT_ONCE)
 
     async def take(
-        self,
-        worker: str,
-        group: str,
-        pid: int,
-        thread: int = 0,
-        *,
-        rank: int | None = None,
-        children: bool = True,
+        self, worker: str, group: str, pid: int, thread: int = 0, *, rank: int | None = None
     ) -> Stacks:
         """`thread` is the system's id of the one that is stuck. A failure is told in `Stacks.error`.
 
@@ -99,7 +94,7 @@ class StackTaker:
 
         def work() -> Stacks:
             deadline = time.monotonic() + self._seconds
-            stacks = _capture(worker, group, pid, thread, deadline, rank, children)
+            stacks = _capture(worker, group, pid, thread, deadline, rank)
             return _with_tasks(_with_c_frames(stacks, deadline) if self._native else stacks, deadline)
 
         async with self._turns:
@@ -112,16 +107,13 @@ class StackTaker:
             return Stacks(worker=worker, group=group, time=time.time(), error=error)
 
 
-def _capture(
-    worker: str, group: str, pid: int, stuck: int, deadline: float, rank: int | None, children: bool
-) -> Stacks:
+def _capture(worker: str, group: str, pid: int, stuck: int, deadline: float, rank: int | None) -> Stacks:
     taken = time.time()
     if pid <= 0:
         error = "no process of it is visible to the agent; in a pod, set shareProcessNamespace: true"
         return Stacks(worker=worker, group=group, time=taken, error=error)
     try:
-        root = psutil.Process(pid)
-        family = _family_of(root) if children else [root]
+        family = _family_of(psutil.Process(pid))
     except psutil.Error:
         return Stacks(worker=worker, group=group, time=taken, error=f"process {pid} has ended")
 
@@ -220,14 +212,11 @@ def _describe(process: psutil.Process) -> tuple[Process, int] | None:
         known = process.as_dict(["cmdline", "name", "status", "cpu_times", "memory_info", "ppid", "environ"])
     except psutil.Error:
         return None
-    waits_in = ""
-    with contextlib.suppress(OSError):
-        waits_in = Path(f"/proc/{process.pid}/wchan").read_text()
     described = Process(
         pid=process.pid,
         command=printable(" ".join(known["cmdline"] or [known["name"] or ""]), _TEXT),
         status=known["status"] or "",
-        waits_in="" if waits_in == "0" else waits_in,
+        waits_in=kernel_function(f"/proc/{process.pid}"),
         cpu_seconds=sum(known["cpu_times"][:2]) if known["cpu_times"] else 0.0,
         memory_bytes=known["memory_info"].rss if known["memory_info"] else 0,
         rank=command_rank(known["environ"] or {}, known["cmdline"] or [""]),
@@ -295,10 +284,7 @@ def _run(command: list[str], pid: int, deadline: float) -> subprocess.CompletedP
 
 
 def _yama_scope() -> int:
-    try:
-        return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
-    except OSError:
-        return 0
+    return int(procfs.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
 
 
 def _runs_python(pid: int) -> bool:

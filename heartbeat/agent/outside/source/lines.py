@@ -108,22 +108,34 @@ class SourceLines:
         return self._known[key]
 
 
+def source_line(pid: int, frame: Frame) -> str:
+    """Only the text of the frame's line. Empty if reading it takes long."""
+    source, _ = procfs.within(_READ_SECONDS, lambda: _source(pid, frame.file)) or (b"", False)
+    return _text(source, frame.line)
+
+
 def _source(pid: int, file: str) -> tuple[bytes, bool]:
     """The text of the file, and whether it has been changed since the process started."""
     if file == "<string>":
         words = procfs.read(f"/proc/{pid}/cmdline", _LARGEST_PARSED).split(b"\0")
         return words[words.index(b"-c") + 1] if b"-c" in words[:-1] else b"", False
     path = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
-    with contextlib.suppress(ValueError):
+    path = path if os.path.isdir("/proc/self") else file  # macOS has no /proc.
+    with contextlib.suppress(OSError, ValueError):
         found, process = os.stat(path), procfs.stat(f"/proc/{pid}")
-        if process and stat.S_ISREG(found.st_mode):
-            return procfs.read(path, _LARGEST_READ), found.st_mtime > time.time() - process.age + _CLOCK_ERROR
+        if stat.S_ISREG(found.st_mode):
+            is_edited = process is not None and found.st_mtime > time.time() - process.age + _CLOCK_ERROR
+            return procfs.read(path, _LARGEST_READ), is_edited
     return b"", False
 
 
-def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Line:
+def _text(source: bytes, number: int) -> str:
     whole_line = b"".join(source.splitlines()[number - 1 : number])
-    text = whole_line[:1000].decode(errors="replace").partition("#")[0]
+    return whole_line[:1000].decode(errors="replace").partition("#")[0]
+
+
+def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Line:
+    text = _text(source, number)
     if len(source) > _LARGEST_PARSED:
         return Line(text)
     warnings.filterwarnings("ignore", module=_FILE_NAME)  # The job's own Python has told of its bad escapes.
