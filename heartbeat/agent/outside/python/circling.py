@@ -10,11 +10,11 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
+from heartbeat.agent.outside.python.places import VALID_FOR
 from heartbeat.agent.outside.snapshot import Circling, Loop, Place
 from heartbeat.agent.stacks.location import is_users
 from heartbeat.agent.stacks.py_spy import Variables
 
-_VALID_FOR = 45.0  # How long after its last stack a thread is taken to be still in its loop.
 _AFTER_PROGRESS = 20.0  # A loop that has been seen to get somewhere is not suspected again so soon.
 _LONG_POLL = 10.0
 _MOST_STATES = 64
@@ -82,12 +82,7 @@ class Circlings:
 
     def of(self, thread: int, now: float) -> Circling | None:
         run = self._runs.get(thread)
-        if (
-            run is None
-            or run.is_told_to_wait
-            or run.location in self._ended
-            or now - run.seen_at > _VALID_FOR
-        ):
+        if run is None or run.is_told_to_wait or run.location in self._ended or now - run.seen_at > VALID_FOR:
             return None
         if run.cycles:
             return Circling(run.loop, run.location, run.began)

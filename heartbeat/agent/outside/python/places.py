@@ -13,6 +13,10 @@ from heartbeat.agent.outside.source.lines import AWAIT, Line
 from heartbeat.agent.stacks.location import is_ours, is_users, since_fork
 from heartbeat.core.model.stacks import Frame, Thread
 
+# A thread or task that keeps waking is taken to be where it was found for this many seconds. That is three times
+# the gap at which `schedule.py` reads a process that polls.
+VALID_FOR = 45.0
+
 _MP = r"/(?:multiprocess(?:ing)?|billiard)"
 _LIBRARY = r"-packages/"
 _MATCHES = "match|fullmatch|search|findall|subn?"

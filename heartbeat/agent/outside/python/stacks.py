@@ -40,7 +40,6 @@ _MOST_PLACES = 256
 _STRAY_FAULTS = 64
 _CHATTER = 500  # Bytes a second over sockets. A job that stands still may still send keep-alives.
 _POLLING = (*DELEGATING, Spot.FILE_LOCK, Spot.PEERS, Spot.PATTERN, Spot.SUBTASKS, Spot.REPLY, Spot.GET)
-_VALID_FOR = 45.0  # How long the place of a polling thread holds after its stack was read.
 
 
 class PythonStacks:
@@ -202,7 +201,7 @@ class PythonStacks:
         elsewhere = thread.settled and not (
             thread.call and thread.call.timeout is not None and thread.there_since
         )
-        valid_for = _VALID_FOR if place.spot in _POLLING and thread.there_since else fresh_for
+        valid_for = places.VALID_FOR if place.spot in _POLLING and thread.there_since else fresh_for
         return None if elsewhere or place.chore or now - thread.place_at > valid_for else place
 
     def _is_emptied(self, loop: Loop) -> bool:

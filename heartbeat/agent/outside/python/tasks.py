@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from heartbeat.agent.outside.followed import FollowedProcess, FollowedThread
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python.coroutines import MOST_MEMORY, SECONDS, Coroutines, event_loops
+from heartbeat.agent.outside.python.places import VALID_FOR
 from heartbeat.agent.outside.snapshot import Place, Spot, Task
 from heartbeat.core.model.stacks import Thread
 
 # The time between two readings of a loop that runs. It grows with the memory that has to be searched.
 _SPACING, _SPACING_AT_MOST = 2.0, 20.0
-_VALID_FOR = 45.0  # How long a reading holds for a loop that has run since.
 
 
 class FollowedTasks:
@@ -58,7 +58,7 @@ class FollowedTasks:
 
     def of(self, thread: FollowedThread, now: float) -> tuple[Task, ...]:
         """The tasks, as far as the last reading still holds. A loop that has since come to rest has them elsewhere."""
-        holds = thread.ran_at <= self._read_at or (_goes_on(thread) and now - self._read_at <= _VALID_FOR)
+        holds = thread.ran_at <= self._read_at or (_goes_on(thread) and now - self._read_at <= VALID_FOR)
         if thread.id != self._thread or not holds or not any(place.location for place in self._places):
             return ()
         seen = (Task(place, since) for place, (_, since) in self._places.items())
