@@ -86,7 +86,7 @@ class Descendants:
         self._closed = False
         self._seats: Mapping[str, Seat] = {}
         self._families: Mapping[str, frozenset[int]] = {}
-        self._identities: dict[FollowedProcess, _Identity] = {}
+        self._identities: dict[FollowedProcess, list[_Identity]] = {}  # Empty while it is being read.
         self._join_due: dict[FollowedProcess, float] = {}
         # For the first process of a worker: the spawned ranks that were found beneath it, and when to search again.
         self._spawned: dict[FollowedProcess, tuple[list[int], float]] = {}
@@ -195,9 +195,8 @@ class Descendants:
         self._spawned[root] = ranks, now + rest
         group = subject.name if subject.group == "default" else subject.group
         for rank, pid in enumerate(ranks if ranks == before else ()):
-            self._identities[members[pid]] = _Identity(
-                Seat(f"rank-{rank}", group, rank, len(ranks), len(ranks), True)
-            )
+            seat = Seat(f"rank-{rank}", group, rank, len(ranks), len(ranks), True)
+            self._identities[members[pid]] = [_Identity(seat)]
 
     def _has_joined(self, subject: Subject, members: Mapping[int, FollowedProcess], now: float) -> bool:
         root = members[subject.pid]
@@ -213,9 +212,8 @@ class Descendants:
         if one not in self._identities or not (
             settled or any(one.pid in ranks for ranks, _ in self._spawned.values())
         ):
-            found = procfs.within(_READ_SECONDS, lambda: _identity_of(one.pid))
-            self._identities[one] = found or _Identity(None)
-        return self._identities[one]
+            self._identities[one] = procfs.sooner_or_later(_READ_SECONDS, lambda: _identity_of(one.pid))
+        return next(iter(self._identities[one]), _Identity(None))
 
     def _list(
         self, one: FollowedProcess, seen: Observation, parent: Subject, *, ranked: bool = False

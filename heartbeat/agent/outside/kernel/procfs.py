@@ -240,6 +240,14 @@ def _stamp(folder: str) -> float:
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:
     """For a reading that hangs if the process does, as one of its memory can. None if it takes too long or fails."""
+    return next(iter(sooner_or_later(seconds, call)), None)
+
+
+def sooner_or_later(seconds: float, call: Callable[[], T]) -> list[T]:
+    """The same for a reading that is made only once. The list is empty until the result comes, however late.
+
+    So a slow reading is not taken for a failed one, and one that hangs keeps just one thread.
+    """
     results: list[T] = []
 
     def run() -> None:
@@ -249,4 +257,4 @@ def within(seconds: float, call: Callable[[], T]) -> T | None:
     thread = threading.Thread(target=run, name="heartbeat-outside-reading", daemon=True)
     thread.start()
     thread.join(seconds)
-    return results[0] if results else None
+    return results

@@ -88,18 +88,28 @@ class Line(NamedTuple):
 class SourceLines:
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, int, str], Line] = {}
+        self._late: dict[
+            tuple[str, str], list[tuple[bytes, bool]]
+        ] = {}  # Readings that go on, by worker and file.
 
     def line(self, pid: int, worker: str, frame: Frame, callee: str = "") -> Line:
         """`callee` is the function that this frame is calling, if that is the user's own.
 
-        The file is read as that process sees it. If that takes long the line is empty, since a dead file server may
-        be the very trouble.
+        The file is read as that process sees it. If that takes long the line is empty until the file has come, since
+        a dead file server may be the very trouble.
         """
         key = worker, frame.file, frame.line, callee
         if key not in self._known:
             if len(self._known) >= _MOST_LINES_KEPT:
                 self._known.clear()
-            source, is_edited = procfs.within(_READ_SECONDS, lambda: _source(pid, frame.file)) or (b"", False)
+                self._late.clear()
+            reading = self._late.pop(key[:2], None)
+            if reading is None:
+                reading = procfs.sooner_or_later(_READ_SECONDS, lambda: _source(pid, frame.file))
+            if not reading:
+                self._late[key[:2]] = reading
+                return Line()
+            source, is_edited = reading[0]
             line = line_of(source, frame.line, frame.file, callee)
             # After a deployment the file may no longer be the code that runs, so no stall may be inferred from it.
             self._known[key] = (
