@@ -198,12 +198,11 @@ class Need(NamedTuple):
 
     def is_met_by(self, acts: Iterable[Act], *, same_file: bool = True) -> bool:
         """In another file the same object may have any name. Only a variable that is assigned keeps its own."""
+        deeds = {needed.deed for needed in self.acts} - {Deed.ASSIGNS}
+        on_any_object = {deed for deed in deeds if not same_file or Act(deed, ANY_OBJECT) in self.acts}
         return any(
-            act.target == needed.target
-            or (act.deed is not Deed.ASSIGNS and (ANY_OBJECT in (act.target, needed.target) or not same_file))
+            act in self.acts or act.deed in on_any_object or (act.deed in deeds and act.target == ANY_OBJECT)
             for act in acts
-            for needed in self.acts
-            if act.deed is needed.deed
         )
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.snapshot import Ahead, Deed, Loop, Need, Rounds
 from heartbeat.agent.outside.source import loops, syntax
+from heartbeat.agent.outside.source.allowance import Allowance
 from heartbeat.agent.outside.source.loops import PAUSES, READS
 from heartbeat.agent.outside.source.objects import INTERRUPTS, SourceObjects
 from heartbeat.agent.outside.source.syntax import (
@@ -37,6 +38,7 @@ from heartbeat.core.model.stacks import Frame
 
 _LARGEST_READ = 4 * 2**20
 _LARGEST_PARSED = 256 * 1024  # Parsing holds the GIL.
+_ANALYSIS_SECONDS = 2.0  # Of CPU time, for one file within a minute.
 _MOST_LINES_KEPT, _MOST_FILES_KEPT = 4096, 16
 _READ_SECONDS = 1.0
 _CLOCK_ERROR = 5.0
@@ -148,19 +150,41 @@ def line_of(source: bytes, number: int, file: str = "", callee: str = "") -> Lin
     text = _text(source, number)
     if len(source) > _LARGEST_PARSED:
         return Line(text)
-    warnings.filterwarnings("ignore", module=_FILE_NAME)  # The job's own Python has told of its bad escapes.
-    try:
-        path = syntax.path_to(ast.parse(source, _FILE_NAME), number)
-        return _line(text, path, number, _objects(source, file), file, callee) if path[1:] else Line(text)
-    except (
-        Exception
-    ):  # It may be for a newer Python than ours. No odd source may stop the view of all workers.
-        return Line(text)
+    return _file(source, file).line(text, number, callee)
 
 
-@functools.lru_cache(_MOST_FILES_KEPT)
-def _objects(source: bytes, file: str) -> SourceObjects:
-    return SourceObjects(ast.parse(source, _FILE_NAME), file)
+class _File:
+    """The analysis of one file. All workers that run the same text share it."""
+
+    def __init__(self, source: bytes, name: str) -> None:
+        self._source, self._name = source, name
+        self._objects: SourceObjects | None = None
+        self._lines: dict[tuple[int, str], Line] = {}
+        self._allowance = Allowance(_ANALYSIS_SECONDS)
+
+    def line(self, text: str, number: int, callee: str) -> Line:
+        if (number, callee) not in self._lines:
+            try:
+                with self._allowance.spending():
+                    self._lines[number, callee] = self._analyse(text, number, callee)
+            # It may be too intricate, or for a newer Python than ours. No source may stop the view of all workers.
+            except Exception:
+                return Line(text)
+        return self._lines[number, callee]
+
+    def _analyse(self, text: str, number: int, callee: str) -> Line:
+        warnings.filterwarnings(
+            "ignore", module=_FILE_NAME
+        )  # The job's own Python has told of its bad escapes.
+        tree = ast.parse(self._source, _FILE_NAME)
+        path = syntax.path_to(tree, number)
+        if not path[1:]:
+            return Line(text)
+        self._objects = self._objects or SourceObjects(tree, self._name)
+        return _line(text, path, number, self._objects, self._name, callee)
+
+
+_file = functools.lru_cache(_MOST_FILES_KEPT)(_File)
 
 
 def _line(
