@@ -8,7 +8,7 @@ from heartbeat.cli.diagnose.verdict import Outcome, conclude
 from heartbeat.cli.render.diagnosis import diagnosis_json, diagnosis_lines
 from heartbeat.cli.render.terminal import Terminal
 from heartbeat.core.model.coverage import Coverage
-from heartbeat.core.model.doing import Doing
+from heartbeat.core.model.doing import Doing, Standstill
 from heartbeat.core.model.states import State
 from heartbeat.core.text import private
 from tests.diagnose.accounts import account, rank, worker
@@ -130,6 +130,16 @@ def test_programs_that_share_only_the_default_group_each_get_their_sentence():
 def test_a_time_that_counts_only_from_our_arrival_is_given_as_a_lower_bound():
     found = verdict(account("node1", worker("shop", STILL, 4.9, 3.0, state=State.STALLED)))
     assert "shop on node1 stuck for at least 4.9 s" in text(found)
+
+
+def test_a_watch_that_overran_on_a_busy_host_still_gives_a_lower_bound():
+    found = verdict(account("node1", worker("shop", STILL, 14.0, 3.0, state=State.STALLED)))
+    assert "shop on node1 stuck for at least 14 s" in text(found)
+
+
+def test_the_time_for_which_connections_have_waited_is_always_a_lower_bound():
+    shop = worker("shop", STILL, 90.0, 3.0, {"standstill": Standstill.BACKLOG}, state=State.STALLED)
+    assert "shop on node1 stuck for at least 90 s" in text(verdict(account("node1", shop)))
 
 
 def test_a_large_job_fits_on_a_screen():

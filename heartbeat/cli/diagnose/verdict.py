@@ -7,9 +7,11 @@ from enum import StrEnum
 from heartbeat.cli.diagnose.account import COUNTED
 from heartbeat.cli.diagnose.doubts import Doubt, doubts_about, doubts_of_hosts
 from heartbeat.cli.diagnose.hosts import Answer
+from heartbeat.cli.diagnose.watching import OVERTIME
 from heartbeat.core.diagnosis import summary
 from heartbeat.core.fleet.core import MonitorCore
 from heartbeat.core.fleet.entries import Key, Sample
+from heartbeat.core.model.doing import Standstill
 from heartbeat.core.model.stacks import Stacks
 from heartbeat.core.model.states import FAILING, State
 from heartbeat.core.model.target import Target
@@ -18,7 +20,7 @@ from heartbeat.core.model.view import Group, Worker, trouble_first
 from heartbeat.core.privacy import shown
 from heartbeat.monitor.snapshot import Snapshot
 
-_OVERRUN = 3.0  # A watch takes a little longer than it was asked to.
+_OVERRUN = OVERTIME + 3.0  # A watch takes longer than it was asked to, above all on a busy host.
 
 
 class Outcome(StrEnum):
@@ -117,9 +119,12 @@ def _troubles(group: Group, members: Sequence[Member], now: float) -> list[Troub
 
 
 def _with_lower_bound(trouble: Trouble, members: Sequence[Member], watched: float) -> Trouble:
-    """Nothing tells since when a thread has polled or work has waited, so that time counts only from our arrival."""
+    """Nothing tells since when a thread has polled or work has waited, so that time counts only from our arrival.
+
+    A sidecar that reports a backlog may also have come after it began.
+    """
     blamed = set(trouble.culprits)
     uncounted = (m for m in members if m.name in blamed and m.report.coverage not in COUNTED)
-    if any(member.quiet() <= watched + _OVERRUN for member in uncounted):
+    if any(m.stance.standstill is Standstill.BACKLOG or m.quiet() <= watched + _OVERRUN for m in uncounted):
         return replace(trouble, sentence=trouble.sentence.replace(" stuck for ", " stuck for at least ", 1))
     return trouble
