@@ -52,6 +52,8 @@ def test_a_loop_that_only_asks_or_retries_is_a_wait(head):
         "while True:\n  try:\n    fcntl.flock(file, fcntl.LOCK_NB); break\n  except OSError:\n    pass",
         "while not simulation.step():",
         "while read_temperature() < 80:",
+        "while True:\n  is_cool = read_temperature() < 80\n  if is_cool: break",
+        "def get_gpu():\n  return 0 if read_used() < 100 else None\nwhile (gpu := get_gpu()) is None:",
         "while stream.is_active():",
         "while not ros.is_shutdown():",
     ],

@@ -38,6 +38,8 @@ _UNHURRIED = re.compile(
     r"|\b(?:pgrep|pidof|ps|kill|jobs|squeue|qstat|date|flock|SECONDS)\b",
     re.IGNORECASE,
 )
+# A level, or a count that goes down to 0, may be getting nearer all the time. The status `$?` is no such thing.
+_A_LEVEL = re.compile(r""" -[lg][te] |(?<!\$\?)(?<!\$\?") (?:[!=]?=|-eq|-ne) ["']?0["']?(?: |$)""")
 _MOST_CALLS_DEEP, _MOST_LOOPS_DEEP = 3, 16
 
 
@@ -76,11 +78,11 @@ class Loop:
         limited = not counted.isdisjoint(_NAMES.findall(tests))
         if self.keyword == "for" or not self.condition or limited or _UNHURRIED.search(tests):
             return False
+        if any(_A_LEVEL.search(c.text) for c in (*self.condition, *self.body) if c.name in _BRACKETS):
+            return False
         first = self.condition[0]
         if not any(command.looks_outside for command in (*self.condition, *self.body)):
-            return (
-                False  # It only tests its own variables, as a script does that waits for a trap to set one.
-            )
+            return False  # It only tests its own variables, as when it waits for a trap to set one.
         programs = [c for c in self.body if not (_IDLE.match(c.text.split()[0]) or c.name in _BRACKETS)]
         if (self.keyword == "until") != ("!" in first.after) or _NOT_YET.search(first.text):
             gives_up = any(command.name in ("break", "return", "exit") for command in self.body)

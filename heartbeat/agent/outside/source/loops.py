@@ -218,8 +218,7 @@ def _asks_in_vain(loop: ast.AST, decision: _Decision, pauses: bool, objects: Sou
         )
     # A loop that tests a level is a monitor. One that goes on while it finds something drains a source or is a
     # watchdog, unless that something is in its way.
-    operators = (one for test in decision.tests for one in walk(test))
-    if not made or any(isinstance(one, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for one in operators):
+    if not made or objects.effects(decision.parts).tests_a_level:
         return False
     return all(_OBSTACLES.search(ast.unparse(subject)) for subject in _goes_on_while(loop))
 

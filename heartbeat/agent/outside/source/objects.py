@@ -73,6 +73,7 @@ class Effects(NamedTuple):
     calls: frozenset[str] = frozenset()  # The names of whatever else it calls, except to log.
     calls_out: bool = False  # It calls code of a library or another file, which may call back into this one.
     stores: bool = False  # It assigns to something other than its own local variables.
+    tests_a_level: bool = False  # It asks whether one value is less or greater than another.
 
 
 class SourceObjects:
@@ -148,6 +149,7 @@ class SourceObjects:
             calls=frozenset(called for part in parts for called in part.calls),
             calls_out=any(part.calls_out for part in parts),
             stores=any(part.stores for part in parts),
+            tests_a_level=any(part.tests_a_level for part in parts),
         )
 
     def need(self, deeds: Collection[Deed], variables: Collection[str], *, surely: bool = False) -> Need:
@@ -203,6 +205,7 @@ class SourceObjects:
             calls_out=not all(self._is_plain(node) for node in nodes if isinstance(node, ast.Call)),
             stores=any(not isinstance(node, ast.Name) for node in stored)
             or any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes),
+            tests_a_level=any(isinstance(node, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for node in nodes),
         )
 
     def _acts(self, node: ast.AST) -> Iterator[Act]:
