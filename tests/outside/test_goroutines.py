@@ -38,20 +38,10 @@ TWINS = {
         [main(GoWait.SEND, JOBS), TICKER, SERVER],
         [at(2, GoWait.TIMER, 0, JOBS)],
     ),
-    "a count of the group is never taken back": (
-        1,
-        [main(GoWait.GROUP, GROUP), TICKER],
-        [at(2, GoWait.TIMER, 0, GROUP)],
-    ),
     "results are read only after the wait for their senders": (
         2,
         [main(GoWait.GROUP, GROUP), at(2, GoWait.SEND, RESULTS, GROUP), TICKER],
         [at(3, GoWait.TIMER, 0, RESULTS)],
-    ),
-    "the channel of a pool is never closed": (
-        2,
-        [main(GoWait.GROUP, GROUP), at(2, GoWait.RECEIVE, JOBS, GROUP), TICKER],
-        [SERVER],
     ),
     "the goroutine that would say it is done is blocked": (
         2,
@@ -60,8 +50,13 @@ TWINS = {
     ),
     "a lock is never released": (
         2,
-        [main(GoWait.CALLER), at(2, GoWait.LOCK, MUTEX, is_global=True), TICKER],
+        [main(GoWait.CALLER), at(2, GoWait.LOCK, MUTEX), TICKER],
         [at(3, GoWait.TIMER, function="main.f2")],
+    ),
+    "a global lock is never released": (
+        2,
+        [main(GoWait.SIGNAL), SERVER, at(2, GoWait.LOCK, MUTEX, is_global=True)],
+        [at(3, GoWait.TIMER)],
     ),
     "a handler's consumer has ended": (
         2,
@@ -87,7 +82,14 @@ WELL = {
     ],
     "a global channel": [main(GoWait.SEND, JOBS, is_global=True), TICKER],
     "a timer will call a function": [main(GoWait.RECEIVE, RESULTS)],
-    "a request has a timeout": [main(GoWait.REPLY)],
+    "main stays alive on a channel beside a ticker": [main(GoWait.RECEIVE, RESULTS), TICKER],
+    "main stays alive on a group beside a ticker": [main(GoWait.GROUP, GROUP), TICKER],
+    "a pool waits for work beside a ticker": [
+        main(GoWait.GROUP, GROUP),
+        at(2, GoWait.RECEIVE, JOBS, GROUP),
+        TICKER,
+    ],
+    "a query has a timeout": [main(GoWait.REPLY)],
 }
 
 
@@ -96,8 +98,16 @@ def test_waits_that_healthy_programs_have_are_not_stuck(goroutines):
     assert stuck_goroutines(goroutines, True) == []
 
 
-def test_a_wait_for_a_group_from_which_no_goroutine_has_ended_may_only_keep_the_program_alive():
-    assert stuck_goroutines([main(GoWait.GROUP, GROUP), TICKER], True, any_has_ended=False) == []
+def test_a_wait_for_news_is_stuck_if_nothing_at_all_can_wake_the_program():
+    pool = [main(GoWait.GROUP, GROUP), at(2, GoWait.RECEIVE, JOBS, GROUP)]
+    assert [one.cause.location for one in stuck_goroutines(pool, False)] == ["job.go:2"]
+    assert stuck_goroutines([*pool, SERVER], False) == []
+    assert stuck_goroutines([*pool, Goroutine(GoWait.SIGNAL)], False) == []
+
+
+def test_a_request_with_no_timeout_may_be_a_long_poll_but_a_query_may_not():
+    assert stuck_goroutines([main(GoWait.REQUEST)], False) == []
+    assert stuck_goroutines([main(GoWait.REPLY)], False)
 
 
 @pytest.mark.slow

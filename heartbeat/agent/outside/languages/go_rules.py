@@ -5,7 +5,8 @@ wake: a ticker, a handler for signals, a server for metrics. The question is whe
 goroutine that is blocked, and to do so it has to know the channel or the lock.
 
 Healthy programs leak blocked goroutines all the time. So only some count: the main one, one that waits for a lock,
-and the handler of a request that cannot hand on its work.
+and the handler of a request that cannot hand on its work. And a healthy main goroutine often stays alive by waiting
+for what never comes, so such a wait counts only if something else is amiss.
 """
 
 from collections.abc import Sequence
@@ -28,13 +29,16 @@ class GoWait(StrEnum):
     RUNNING = "running"
     TIMER = "waiting for a timer"
     CALLER = "waiting for a caller"
+    # It may be a long poll. The rules for any language judge it, by whether the server has ever answered.
+    REQUEST = "waiting for the answer to an HTTP request"
     INPUT = "waiting for input"
     SIGNAL = "waiting for a signal"
     NOTHING = "staying alive"  # In `select {}`.
 
 
-_MOST_TELLING = (GoWait.LOCK, GoWait.SEND, GoWait.REPLY, GoWait.RECEIVE)
-_BLOCKED = (*_MOST_TELLING, GoWait.GROUP, GoWait.ANYTHING)
+_IN_MID_WORK = (GoWait.LOCK, GoWait.SEND, GoWait.REPLY)
+_FOR_NEWS = (GoWait.RECEIVE, GoWait.GROUP, GoWait.ANYTHING)
+_MOST_TELLING = (*_IN_MID_WORK, GoWait.RECEIVE)
 
 
 class Goroutine(NamedTuple):
@@ -57,11 +61,9 @@ class Stuck(NamedTuple):
     cause: Goroutine  # The one whose line says most.
 
 
-def stuck_goroutines(
-    goroutines: Sequence[Goroutine], has_timers: bool, any_has_ended: bool = True
-) -> list[Stuck]:
+def stuck_goroutines(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Stuck]:
     """`has_timers` says that some timer of the program is set, which the kernel shows."""
-    blocked = _unsupplied(_by_intent(goroutines, any_has_ended), has_timers)
+    blocked = _unsupplied(goroutines, has_timers)
     found = []
     for one in blocked:
         if one.is_main:
@@ -88,43 +90,33 @@ def _tell(one: Goroutine, blocked: Sequence[Goroutine]) -> str:
     return f"{count(alike, 'goroutine')} {'is' if alike == 1 else 'are'} {one.wait}"
 
 
-def _by_intent(goroutines: Sequence[Goroutine], any_has_ended: bool) -> list[Goroutine]:
-    """A plain `<-done`, or a wait for a group, is often only a way to stay alive, which nobody is meant to end.
-
-    It is a real wait if a blocked goroutine knows the channel or the group. For a group it also is if some goroutine
-    has ended, since that one may have forgotten its `Done`.
-    """
-    blocked = [one for one in goroutines if one.wait in _MOST_TELLING]
-    known = {address for one in blocked for address in one.knows or () if address != one.awaited}
-
-    def meant(one: Goroutine) -> GoWait:
-        if one.wait is GoWait.ANYTHING and one.awaited in known:
-            return GoWait.RECEIVE
-        stays_alive = one.wait is GoWait.GROUP and not (any_has_ended or one.awaited in known)
-        return GoWait.ANYTHING if stays_alive else one.wait
-
-    return [one._replace(wait=meant(one)) for one in goroutines]
-
-
 def _unsupplied(goroutines: Sequence[Goroutine], has_timers: bool) -> list[Goroutine]:
     """The blocked goroutines that nothing can release, directly or by way of others."""
     # A timer for which no goroutine waits will call a function, and that may release anyone who waits for news.
     calls_back = has_timers and not any(one.wait is GoWait.TIMER for one in goroutines)
     hears_signals = any(one.wait is GoWait.SIGNAL for one in goroutines)
 
+    # A wait for news may be for a timer's function, or only a way to stay alive. It is surely meant to end soon only
+    # if a goroutine that is blocked in the middle of its work knows the channel or the group.
+    held_up = (one for one in goroutines if one.wait in _IN_MID_WORK)
+    owed = {address for one in held_up for address in one.knows or () if address != one.awaited}
+
+    def is_patient(one: Goroutine) -> bool:
+        return one.wait in _FOR_NEWS and one.awaited not in owed
+
     def may_wake(one: Goroutine) -> bool:
-        if one.wait is GoWait.ANYTHING:
+        if is_patient(one):
             return has_timers or hears_signals
         if one.wait is GoWait.REPLY:
             return has_timers
-        return one.wait not in _BLOCKED or (calls_back and one.wait in (GoWait.RECEIVE, GoWait.GROUP))
+        return calls_back if one.wait in _FOR_NEWS else one.wait not in _IN_MID_WORK
 
     # A server has thousands of goroutines of a few kinds, and one of each kind speaks for all.
     kinds = {one._replace(key=(0, 0)) for one in goroutines}
     free = [one for one in kinds if may_wake(one) and one.wait is not GoWait.NOTHING]
     blocked = {one for one in kinds if not may_wake(one)}
     for supplier in free:
-        released = {waiter for waiter in blocked if _may_release(supplier, waiter)}
+        released = {waiter for waiter in blocked if is_patient(waiter) or _may_release(supplier, waiter)}
         blocked -= released
         free += released
     return [one for one in goroutines if one._replace(key=(0, 0)) in blocked]
@@ -143,18 +135,19 @@ def _is_more_than_a_ticker(one: Goroutine) -> bool:
 def _may_release(supplier: Goroutine, waiter: Goroutine) -> bool:
     if waiter.wait is GoWait.REPLY:
         return False
-    if waiter.wait is GoWait.ANYTHING:
-        return True
     knows = supplier.knows is None or waiter.awaited in supplier.knows or _is_more_than_a_ticker(supplier)
     listens = supplier.wait is GoWait.CALLER or (supplier.wait is GoWait.INPUT and supplier.in_library)
     if listens and _counts_by_itself(waiter):
         return False
     if waiter.wait is GoWait.LOCK and waiter.awaited:
-        # Only its holder can release it, which is often a goroutine further on in the same function.
-        return knows or not set(waiter.functions[:1]).isdisjoint(supplier.functions)
+        # Only its holder can release it, which is often a goroutine further on in the same function. Any function
+        # may have taken a global lock, but none keeps it while it only stays alive.
+        is_at_work = bool(supplier.functions) and supplier.wait not in (GoWait.SIGNAL, GoWait.ANYTHING)
+        in_same_function = not set(waiter.functions[:1]).isdisjoint(supplier.functions)
+        return knows or in_same_function or (waiter.is_global and is_at_work)
     may_know = waiter.is_global or not (waiter.awaited or supplier.wait is GoWait.SIGNAL)
     if knows or (may_know and supplier.functions):
         return True
     # A request or a library's callback may bring anything, but it does not take work that is being handed on.
-    from_outside = supplier.wait in (GoWait.CALLER, GoWait.INPUT) or supplier.in_library
+    from_outside = supplier.wait in (GoWait.CALLER, GoWait.INPUT, GoWait.REQUEST) or supplier.in_library
     return from_outside and waiter.wait not in (GoWait.SEND, GoWait.LOCK)

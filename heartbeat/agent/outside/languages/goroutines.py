@@ -37,7 +37,7 @@ _WAITS = [
             GoWait.LOCK,
         ),
         (r"runtime\.chansend |runtime\.selectgo io\.\(\*pipe\)\.write ", GoWait.SEND),
-        (r"runtime\.selectgo net/http\.\(\*\w+Conn\)\.[rR]oundTrip ", GoWait.REPLY),
+        (r"runtime\.selectgo net/http\.\(\*\w+Conn\)\.[rR]oundTrip ", GoWait.REQUEST),
         (
             r"runtime\.netpollblock .* (?:database/sql\.|net/http\.\(\*bodyEOFSignal\)\.Read .*io\.ReadAll )",
             GoWait.REPLY,
@@ -89,7 +89,6 @@ class Goroutines:
             self._list = self._find_list(memory)
         self._goroutines: list[Goroutine] = []
         self._read_at = 0.0
-        self._any_has_ended = False
         self._last: tuple[Stuck | None, float] = None, 0.0  # The last finding, and when it was made.
         self._came_back: set[int] = set()  # The goroutines that have seemed stuck, and have gone on.
         self._stuck_since: dict[tuple[int, int], float] = {}
@@ -108,7 +107,7 @@ class Goroutines:
         polls = any(target == "anon_inode:[eventpoll]" for target in process.descriptors.values())
         calls = (thread.call for thread in process.threads.values() if thread.call)
         has_timers = polls and not any(call.call is Call.EVENTS and call.timeout is None for call in calls)
-        found = stuck_goroutines(self._goroutines, has_timers, self._any_has_ended)
+        found = stuck_goroutines(self._goroutines, has_timers)
         # A request waits from when it was sent, though the timer for its connection may hide that for a while.
         timed = [one.first for one in found] + [one for one in self._goroutines if one.wait is GoWait.REPLY]
         present = {one.key for one in self._goroutines}
@@ -126,7 +125,9 @@ class Goroutines:
         # One reading may catch a bystander while it runs, when it could do anything. That does not end a standstill.
         stuck, found_at = self._last
         if not (stuck and stuck.first.key in self._stuck_since and now - found_at < _HOLDS_FOR):
-            return Insight(wakes=any(one.wait is GoWait.TIMER for one in self._goroutines))
+            asks = (one.location for one in self._goroutines if one.is_main and one.wait is GoWait.REQUEST)
+            wakes = any(one.wait is GoWait.TIMER for one in self._goroutines)
+            return Insight(location=next(asks, ""), wakes=wakes)
         return Insight(
             stuck.what,
             since[stuck.first.key],
@@ -154,8 +155,9 @@ class Goroutines:
 
         start, _, size = self._globals[1]
         words = words_of(memory(start, min(size, _LARGEST_GLOBALS)))
-        for at, (items, _) in _slices(words, range(_LARGEST_STACK, 2**47)).items():
-            if sum(map(is_a_record, words_of(memory(items, 16)))) == 2:
+        for at, (items, length, room) in enumerate(zip(words, words[1:], words[2:], strict=False)):
+            is_a_slice = 0 < length <= room < 2**20 and _LARGEST_STACK <= items < 2**47
+            if is_a_slice and sum(map(is_a_record, words_of(memory(items, 16)))) == 2:
                 return start + 8 * at
         raise LookupError("no list of goroutines was found")
 
@@ -173,7 +175,6 @@ class Goroutines:
         top, thread, pointer, counter, _, *saved = _RECORD.unpack(memory(address, _RECORD.size))
         innermost = self._tables.frame(counter, memory).function
         if not top or innermost.startswith("runtime.goexit"):
-            self._any_has_ended = True
             return None
         if innermost in ("runtime.notetsleepg", "os/signal.signal_recv"):
             return _Stack(Goroutine(GoWait.SIGNAL), ())
@@ -195,7 +196,7 @@ class Goroutines:
         return _Stack(_describe(frames, arguments, memory)._replace(key=key), words[places[above] :])
 
     def _with_knowledge(self, stacks: Sequence[_Stack], heap: range, memory: Memory) -> list[Goroutine]:
-        """Adds which awaited things each stack points to, directly or by way of other objects."""
+        """Adds which awaited things each stack points to, directly or by way of one object."""
         awaited = sorted({stack.goroutine.awaited for stack in stacks} - {0})
         on_channels = (GoWait.SEND, GoWait.RECEIVE, GoWait.ANYTHING)
         channels = {stack.goroutine.awaited for stack in stacks if stack.goroutine.wait in on_channels}
@@ -206,29 +207,20 @@ class Goroutines:
             one for one in awaited if len(awaited) > _MOST_SOUGHT or one.to_bytes(8, "little") in variables
         }
         objects: dict[int, tuple[int, ...]] = {}
-        # A publisher reaches a subscriber's channel through a map and a slice. Going so deep also finds chance paths,
-        # which hide real hangs, so it is done only where the main goroutine may be such a subscriber.
-        subscribes = any(one.is_main and one.wait is GoWait.RECEIVE for one, _ in stacks)
 
-        def known_by(words: Sequence[int], depth: int) -> frozenset[int] | None:
-            pointers = nearest = set(words)
-            for _ in range(depth):
-                nearest = {word for word in nearest if word in heap and not word % 8}
-                for pointer in nearest - objects.keys():
-                    if len(objects) >= _MOST_FOLLOWED:
-                        return None
-                    objects[pointer] = words_of(memory(pointer, _OBJECT))
-                nearest = {word for pointer in nearest for word in objects[pointer]} - pointers
-                pointers = pointers | nearest
+        def known_by(words: Sequence[int]) -> frozenset[int] | None:
+            followed = {word for word in words if word in heap and not word % 8}
+            for pointer in followed - objects.keys():
+                if len(objects) >= _MOST_FOLLOWED:
+                    return None
+                objects[pointer] = words_of(memory(pointer, _OBJECT))
+            pointers = set(words).union(*(objects[pointer] for pointer in followed))
             # A lock or a group is often a field of a larger object, while a channel is an object of its own.
             near = ((p, one) for p in pointers for one in awaited[bisect_left(awaited, p) :][:4])
             return frozenset(
                 one for p, one in near if one == p or (one < p + _OBJECT and one not in channels)
             )
 
-        # The subscribers may also be in a global slice.
-        for items, length in _slices(words_of(variables) if subscribes else (), heap).values():
-            in_globals.update(words_of(memory(items, min(8 * length, _LARGEST_STACK))))
         signals = any(stack.goroutine.wait is GoWait.SIGNAL for stack in stacks)
         found = []
         for one, words in stacks:
@@ -238,7 +230,7 @@ class Goroutines:
                 and _channel(one.awaited, memory)[1] == _SIZE_OF_A_SIGNAL
             ):
                 one = one._replace(wait=GoWait.SIGNAL)
-            knows = known_by(words, 3 if subscribes else 1) if awaited and one.functions else one.knows
+            knows = known_by(words) if awaited and one.functions else one.knows
             is_global = one.awaited in in_globals or one.awaited in self._image
             found.append(one._replace(knows=knows, is_global=is_global))
         return found
@@ -266,16 +258,6 @@ def _describe(frames: Sequence[GoFrame], arguments: Sequence[int], memory: Memor
         handles_request="net/http.(*conn).serve" in names,
         in_library=not own,
     )
-
-
-def _slices(words: Sequence[int], within: range) -> dict[int, tuple[int, int]]:
-    """By their place among the words: the address of the items, and the length, of all that look like slices."""
-    triples = enumerate(zip(words, words[1:], words[2:], strict=False))
-    return {
-        at: (items, length)
-        for at, (items, length, room) in triples
-        if 0 < length <= room < 2**20 and items in within
-    }
 
 
 def _channel(address: int, memory: Memory) -> tuple[int, int]:
