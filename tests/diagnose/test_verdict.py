@@ -132,14 +132,26 @@ def test_a_time_that_counts_only_from_our_arrival_is_given_as_a_lower_bound():
     assert "shop on node1 stuck for at least 4.9 s" in text(found)
 
 
+def test_so_is_that_of_a_rank_which_its_peers_show_to_be_the_culprit():
+    ranks = (rank(number, STILL if number == 3 else WAITING, stood=4.5) for number in range(4))
+    assert "rank-3 on node1 stuck for at least 4.5 s" in text(verdict(account("node1", *ranks)))
+
+
 def test_a_watch_that_overran_on_a_busy_host_still_gives_a_lower_bound():
     found = verdict(account("node1", worker("shop", STILL, 14.0, 3.0, state=State.STALLED)))
     assert "shop on node1 stuck for at least 14 s" in text(found)
 
 
 def test_the_time_for_which_connections_have_waited_is_always_a_lower_bound():
-    shop = worker("shop", STILL, 90.0, 3.0, {"standstill": Standstill.BACKLOG}, state=State.STALLED)
-    assert "shop on node1 stuck for at least 90 s" in text(verdict(account("node1", shop)))
+    reason = "work waits: 3 connections not accepted, for 90 s (deadline 3 s)"
+    stance = {"standstill": Standstill.BACKLOG}
+    found = verdict(
+        account("node1", worker("shop", STILL, 90.0, 3.0, stance, state=State.STALLED, reason=reason))
+    )
+    assert "shop on node1 stuck for at least 90 s" in text(found)
+    told = diagnosis_json(found)
+    assert "stuck for at least 90 s" in told["groups"][0]["summary"]
+    assert told["workers"][0]["reason"].endswith("not accepted, for at least 90 s (deadline 3 s)")
 
 
 def test_a_large_job_fits_on_a_screen():

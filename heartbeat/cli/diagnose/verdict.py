@@ -1,5 +1,6 @@
 """One verdict from the accounts of all hosts. The monitor's core gives it, as it would for agents that it pings."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -21,6 +22,8 @@ from heartbeat.core.privacy import shown
 from heartbeat.monitor.snapshot import Snapshot
 
 _OVERRUN = OVERTIME + 3.0  # A watch takes longer than it was asked to, above all on a busy host.
+# In a group's sentence, and in a worker's reason.
+_BEFORE_THE_TIME = re.compile(r" stuck for (?=[0-9])|, for (?=[^,]+ \(deadline )")
 
 
 class Outcome(StrEnum):
@@ -75,23 +78,30 @@ def conclude(
     core.step(now)
 
     snapshot = Snapshot(core.roster, 0)
-    troubles = [
-        _with_lower_bound(trouble, snapshot.members(group.name), watched)
-        for group in snapshot.groups
-        for trouble in _troubles(group, snapshot.members(group.name), now)
-    ]
+    troubles, groups, bounded = [], [], set()
     doubts, stacks, listed = doubts_of_hosts(answers), [], {}
     for group in snapshot.groups:
         members = snapshot.members(group.name)
+        names = {member.name for member in members if _is_a_lower_bound(member, watched)}
+        bounded |= {(group.name, name) for name in names}
+        troubles += [
+            replace(one, sentence=_at_least(one.sentence)) if names.intersection(one.culprits) else one
+            for one in _troubles(group, members, now)
+        ]
+        groups.append(replace(group, summary=_at_least(group.summary)) if names else group)
         blind = {m.name: gap for m in members if (gap := accounts[m.agent].blind.get(m.report.incarnation))}
         doubts += doubts_about(group, members, blind, watched)
         for member in sorted(members, key=lambda one: one.name not in group.culprits):
             listed[group.name, member.name] = member
             if taken := accounts[member.agent].stacks.get(member.report.incarnation):
                 stacks.append(replace(taken, worker=member.name, group=group.name))
+    workers = [
+        replace(one, reason=_at_least(one.reason)) if (one.group, one.name) in bounded else one
+        for one in sorted(snapshot.workers(), key=trouble_first)
+    ]
     return Findings(
-        workers=[shown(worker, owner=True) for worker in sorted(snapshot.workers(), key=trouble_first)],
-        groups=[shown(group, owner=True) for group in snapshot.groups],
+        workers=[shown(worker, owner=True) for worker in workers],
+        groups=[shown(group, owner=True) for group in groups],
         troubles=[shown(trouble, owner=True) for trouble in troubles],
         doubts=[shown(doubt, owner=True) for doubt in doubts],
         stacks=stacks,
@@ -118,13 +128,15 @@ def _troubles(group: Group, members: Sequence[Member], now: float) -> list[Troub
     ]
 
 
-def _with_lower_bound(trouble: Trouble, members: Sequence[Member], watched: float) -> Trouble:
+def _is_a_lower_bound(member: Member, watched: float) -> bool:
     """Nothing tells since when a thread has polled or work has waited, so that time counts only from our arrival.
 
     A sidecar that reports a backlog may also have come after it began.
     """
-    blamed = set(trouble.culprits)
-    uncounted = (m for m in members if m.name in blamed and m.report.coverage not in COUNTED)
-    if any(m.stance.standstill is Standstill.BACKLOG or m.quiet() <= watched + _OVERRUN for m in uncounted):
-        return replace(trouble, sentence=trouble.sentence.replace(" stuck for ", " stuck for at least ", 1))
-    return trouble
+    if member.verdict.state is not State.STALLED or member.report.coverage in COUNTED:
+        return False
+    return member.stance.standstill is Standstill.BACKLOG or member.quiet() <= watched + _OVERRUN
+
+
+def _at_least(sentence: str) -> str:
+    return _BEFORE_THE_TIME.sub(r"\g<0>at least ", sentence)
