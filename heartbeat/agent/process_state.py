@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import select
 import struct
 import sys
 
@@ -56,12 +55,6 @@ def _pidfd_by_system_call(pid: int) -> int | None:
 
     descriptor: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
     return descriptor if descriptor >= 0 else None
-
-
-def has_ended(pidfd: int) -> bool:
-    poller = select.poll()
-    poller.register(pidfd, select.POLLIN)
-    return bool(poller.poll(0))
 
 
 def returncode_of(pid: int, pidfd: int | None) -> int | None:

@@ -6,6 +6,7 @@ import fcntl
 import io
 import json
 import os
+import select
 import stat
 from pathlib import Path
 
@@ -53,6 +54,13 @@ def open_regular(path: str, flags: int) -> int:
         os.close(descriptor)
         raise OSError(errno.EINVAL, "Is a directory" if stat.S_ISDIR(mode) else "Not a regular file")
     return descriptor
+
+
+def is_ready(descriptor: int, event: int = select.POLLIN, milliseconds: int | None = 0) -> bool:
+    """Unlike `select.select`, it takes a descriptor of any number. With no `milliseconds` it waits for good."""
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(milliseconds))
 
 
 def is_on_network(path: Path) -> bool:

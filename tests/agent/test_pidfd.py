@@ -8,6 +8,7 @@ import sysconfig
 import pytest
 
 from heartbeat.agent import process_state
+from heartbeat.system.files import is_ready
 from tests.harness import PATIENCE, ROOT, missing, need_python, until
 
 # As torchrun does, it reaps a rank that dies and then ends the others. The test says when.
@@ -34,9 +35,9 @@ def test_a_python_without_pidfd_open_still_gets_a_pidfd(lab, monkeypatch):
     process = lab.spawn("sleep", "300")
     pidfd = process_state.open_pidfd(process.pid)
     try:
-        assert not os.get_inheritable(pidfd) and not process_state.has_ended(pidfd)
+        assert not os.get_inheritable(pidfd) and not is_ready(pidfd)
         process.kill()
-        until(lambda: process_state.has_ended(pidfd))
+        until(lambda: is_ready(pidfd))
         assert process_state.returncode_of(process.pid, pidfd) == -9
     finally:
         os.close(pidfd)

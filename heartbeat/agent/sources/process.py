@@ -14,6 +14,7 @@ from heartbeat.agent.sources.base import Source
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Ending, Observation
 from heartbeat.core.privacy import Ours
+from heartbeat.system.files import is_ready
 from heartbeat.system.resources import out_of_descriptors
 from heartbeat.worker.identity import default_name
 
@@ -94,7 +95,7 @@ class ProcessSource(Source):
 
     def _has_ended(self) -> bool:
         if self._pidfd is not None:
-            return process_state.has_ended(self._pidfd)
+            return is_ready(self._pidfd)
         if self._birth:
             stat = self._own_stat()
             if not stat and out_of_descriptors():

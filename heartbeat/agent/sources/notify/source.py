@@ -16,10 +16,11 @@ from msgspec.structs import replace
 
 from heartbeat.agent.sources.base import Setup, Source
 from heartbeat.agent.sources.notify.messages import apply, extended_until
-from heartbeat.agent.sources.notify.standby import Standby, is_readable
+from heartbeat.agent.sources.notify.standby import Standby
 from heartbeat.agent.sources.tally import Tally
 from heartbeat.core.errors import UsageError
 from heartbeat.core.model.observation import Observation
+from heartbeat.system.files import is_ready
 from heartbeat.system.logs import Repeats
 from heartbeat.system.paths import remake_private
 from heartbeat.system.tasks import keep_thread
@@ -134,7 +135,7 @@ class NotifySource(Source):
 
     def _listen(self, wake: Callable[[], None]) -> None:
         check_at = 0.0
-        while not self._closed or any(map(is_readable, self._sockets)):
+        while not self._closed or any(is_ready(inbox.fileno()) for inbox in self._sockets):
             if time.monotonic() >= check_at and not self._closed:
                 self._keep_bound()
                 self._keep_standbys()

@@ -8,7 +8,6 @@ commands never send one. Until the first does, that process is only a shell that
 import contextlib
 import fcntl
 import os
-import select
 import signal
 import socket
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from heartbeat.agent.supervise.launch import inheritable_descriptors
 from heartbeat.agent.supervise.process_tree import helpers
+from heartbeat.system.files import is_ready
 
 _SHELL = "/bin/sh"
 _ON_FIRST_MESSAGE = """trap 'trap "" IO; exec "$@"' IO; echo; read _"""
@@ -41,7 +41,7 @@ class Standby:
                 self._control.recv(1)  # The trap is set.
                 fcntl.fcntl(inbox, fcntl.F_SETOWN, self._pid)
                 fcntl.fcntl(inbox, fcntl.F_SETFL, fcntl.fcntl(inbox, fcntl.F_GETFL) | os.O_ASYNC)
-                if is_readable(inbox):
+                if is_ready(inbox.fileno()):
                     os.kill(self._pid, signal.SIGIO)
         except OSError:
             self.close()
@@ -74,12 +74,6 @@ class Standby:
         if data := self._control.recv(size):
             return data
         raise ConnectionError("the standby reader has ended")
-
-
-def is_readable(source: socket.socket | Standby) -> bool:
-    poller = select.poll()
-    poller.register(source, select.POLLIN)
-    return bool(poller.poll(0))
 
 
 def _spawn(command: list[str], control: socket.socket, inbox: socket.socket) -> int:

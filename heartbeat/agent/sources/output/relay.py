@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
+from heartbeat.system.files import is_ready
 from heartbeat.system.logs import Repeats
 
 _CHUNK = 64 * 1024
@@ -53,7 +54,7 @@ class Relay:
         return lambda: (
             not self._thread.is_alive()
             or self._carried >= enough
-            or not (_ready(self._outlet, select.POLLIN, 0) or self._busy)
+            or not (is_ready(self._outlet) or self._busy)
         )
 
     def _run(self) -> None:
@@ -65,7 +66,7 @@ class Relay:
             os.close(self._outlet)
 
     def _carry(self) -> bool:
-        readable = _ready(self._outlet, select.POLLIN, _WINDOW_CHECK_MS if self._terminal else None)
+        readable = is_ready(self._outlet, select.POLLIN, _WINDOW_CHECK_MS if self._terminal else None)
         if self._terminal and self._copy_window():
             _announce_window()
         if not readable:
@@ -87,7 +88,7 @@ class Relay:
             try:
                 rest = rest[os.write(self._target, rest) :]
             except BlockingIOError:
-                _ready(self._target, select.POLLOUT, None)
+                is_ready(self._target, select.POLLOUT, None)
             except OSError as error:
                 if isinstance(error, ConnectionError) or self._terminal or error.errno == errno.EBADF:
                     return False
@@ -112,9 +113,3 @@ def _announce_window() -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.send_signal(signal.SIGWINCH)
-
-
-def _ready(descriptor: int, event: int, milliseconds: int | None) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, event)
-    return bool(poller.poll(milliseconds))

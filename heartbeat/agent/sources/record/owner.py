@@ -18,6 +18,7 @@ from heartbeat.core.parsing.durations import spell
 from heartbeat.core.privacy import Ours
 from heartbeat.core.progress.endings import EXEC
 from heartbeat.core.text import printable
+from heartbeat.system.files import is_ready
 from heartbeat.worker.record import folder
 
 # How long a death waits for its exit status. The lock goes a moment before the process does, and `run` tells
@@ -39,6 +40,7 @@ class RecordOwner:
         self.path, self.descriptor = path, descriptor
         self.file = RecordFile(descriptor, incarnation_of(path.name), own_clock)
         self.pid = folder.writer_of(descriptor) or 0
+        # It becomes ready when the process has ended.
         self.pidfd = process_state.open_pidfd(self.pid) if self.pid else None
         if self.pid and folder.writer_of(descriptor) != self.pid:
             self._drop_pid()  # It died in between, and the number may be another's by now.
@@ -128,7 +130,7 @@ class RecordOwner:
     def _lives(self) -> bool:
         if self._lock_tells and folder.writer_of(self.descriptor) is not None:
             return True
-        if self.pidfd is None or process_state.has_ended(self.pidfd):
+        if self.pidfd is None or is_ready(self.pidfd):
             return False
         # A job that reads every file, or closes every descriptor, drops the lock and goes on reporting.
         if self._lock_tells and self.path.name.encode() in self._mappings():
@@ -138,7 +140,7 @@ class RecordOwner:
     def _may_live_elsewhere(self, now: float) -> bool:
         self._moved_at = self._moved_at or now
         if self.pidfd is not None:
-            return not process_state.has_ended(self.pidfd)
+            return not is_ready(self.pidfd)
         return self._seen_alive and now - self._moved_at < folder.KEPT_SECONDS
 
     def _mappings(self) -> bytes:
@@ -160,7 +162,7 @@ class RecordOwner:
     ) -> Ending | None:
         """None while it is worth waiting for the exit status."""
         file, notes = self.file, self.file.notes
-        if self.pidfd is not None and not process_state.has_ended(self.pidfd):
+        if self.pidfd is not None and not is_ready(self.pidfd):
             if self._mappings():
                 return Ending(gone_at, True, Ours(EXEC))
             if now - gone_at < _EXIT_WAIT:
