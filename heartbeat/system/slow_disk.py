@@ -40,7 +40,7 @@ def bounded(
     give_up: Callable[[], bool] = is_told_to_end,
 ) -> T:
     """The call's result, or NoAnswerError about `what`. It blocks, so it is for start-up and shutdown."""
-    future = _in_thread(call)
+    future = start_call(call, "heartbeat-disk", or_here=True)  # The disk very likely works.
     waited = 0.0
     # Slices are counted, not seconds, so that a pause of this whole process is not held against the disk.
     while not wait([future], _SLICE).done:
@@ -73,7 +73,7 @@ class Followed(Generic[T]):
                     self._repeats.warn("hung", f"keeping the {self._what} in use: the disk does not answer")
             elif age > _REREAD_AFTER:
                 self._asked_at, patience = time.monotonic(), _QUICK if self._quick else 0
-                self._reading = _in_thread(self._refresh)
+                self._reading = start_call(self._refresh, "heartbeat-disk", or_here=True)
                 wait([self._reading], patience)
             return self._value
 
@@ -85,17 +85,21 @@ class Followed(Generic[T]):
         self._quick = time.monotonic() - self._asked_at < _QUICK
 
 
-def _in_thread(call: Callable[[], T]) -> Future[T]:
+def start_call(call: Callable[[], T], name: str, *, or_here: bool = False) -> Future[T]:
+    """In a daemon thread. If none can be had, it raises RuntimeError, or with `or_here` makes the call itself."""
     future: Future[T] = Future()
 
     def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="heartbeat-disk", daemon=True).start()
-    except RuntimeError:  # Out of threads. The disk very likely works.
+        threading.Thread(target=run, name=name, daemon=True).start()
+    except RuntimeError:
+        if not or_here:
+            raise
         run()
     return future

@@ -8,10 +8,10 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from heartbeat.system.logs import Repeats
+from heartbeat.system.slow_disk import start_call
 
 T = TypeVar("T")
 
@@ -74,17 +74,7 @@ def in_thread(work: Callable[[], T], name: str) -> asyncio.Future[T]:
 
     It gets a daemon thread of its own, since a pool's thread would then keep us from exiting.
     """
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return asyncio.wrap_future(result)
+    return asyncio.wrap_future(start_call(work, name))
 
 
 class _Restarts:
