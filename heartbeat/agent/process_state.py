@@ -13,7 +13,7 @@ from heartbeat.core.model.observation import Ending
 from heartbeat.core.privacy import Ours
 
 # Places in /proc/PID/stat, counted from the field after the command's name.
-STATE, THREADS, STARTED, _WCHAN, _EXIT_CODE = 0, 17, 19, 32, 49
+STATE, FLAGS, THREADS, STARTED, _WCHAN, _EXIT_CODE = 0, 6, 17, 19, 32, 49
 
 _PIDFD_OPEN = 434  # The system call's number, on all but three old architectures.
 # struct pidfd_info of linux/pidfd.h: a mask first and the wait status last.

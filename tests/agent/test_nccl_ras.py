@@ -59,7 +59,7 @@ def serve(monkeypatch):
         return servers[-1]
 
     monkeypatch.setattr(supplier, "_BETWEEN_ANSWERS", 0)
-    monkeypatch.setattr(service, "_VARIABLE", b"NOT_SET=")
+    monkeypatch.setattr(service, "_VARIABLE", "NOT_SET")
     yield start
     for server in servers:
         server.close()

@@ -17,8 +17,7 @@ _MOST_BYTES = 2**20
 
 def folder_of(pid: int) -> PurePosixPath | None:
     """By the rule of `worker/record/folder.py`. None if it is not safe to read. It may block."""
-    words = os.fsdecode(procfs.read(f"/proc/{pid}/environ", _MOST_BYTES)).split("\0")
-    env = dict(word.partition("=")[::2] for word in words)
+    env = procfs.environment(pid)
     user = re.search(rb"\nUid:\s+(\d+)", procfs.read(f"/proc/{pid}/status"))
     runtime = env.get("XDG_RUNTIME_DIR", "")
     default = f"{runtime}/heartbeat" if runtime else f"/tmp/heartbeat-{int(user[1]) if user else 0}"

@@ -17,9 +17,8 @@ from heartbeat.agent.outside.kernel.sockets import sockets_of
 
 DEADLINE = 6.0  # For one whole conversation.
 _PEERS_WITHIN = 2  # How long the service is to wait for the other processes.
-_DEFAULT_PORT = "28028"
-_VARIABLE = b"NCCL_RAS_ADDR="
-_MOST_BYTES, _MOST_ENVIRONMENT = 32 * 2**20, 2**20
+_VARIABLE, _DEFAULT_PORT = "NCCL_RAS_ADDR", "28028"
+_MOST_BYTES = 32 * 2**20
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -54,9 +53,7 @@ def address_of(pid: int, watched: Collection[int]) -> tuple[str, int] | None:
     """
     if procfs.link(f"/proc/{pid}/ns/net") != procfs.link("/proc/thread-self/ns/net"):
         return None
-    variables = procfs.read(f"/proc/{pid}/environ", _MOST_ENVIRONMENT).split(b"\0")
-    given = next((one for one in variables if one.startswith(_VARIABLE)), b"")
-    port = given.rpartition(b":")[2].decode(errors="replace") or _DEFAULT_PORT
+    port = procfs.environment(pid).get(_VARIABLE, "").rpartition(":")[2] or _DEFAULT_PORT
     listeners = {
         f"socket:[{inode}]": one.local
         for inode, one in sockets_of(pid).items()
@@ -99,14 +96,6 @@ def ask(address: tuple[str, int], deadline: float = DEADLINE) -> list[Communicat
             return msgspec.json.decode(receive(None), type=_Answer).communicators
     except (OSError, msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-
-
-def own_pid(pid: int) -> int:
-    """The id under which a process knows itself, which in a container is not the one that we see."""
-    for line in procfs.read(f"/proc/{pid}/status").splitlines():
-        if line.startswith(b"NSpid:"):
-            return int(line.split()[-1])
-    return pid
 
 
 def is_local(host: str) -> bool:

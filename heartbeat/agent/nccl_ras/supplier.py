@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from heartbeat.agent.nccl_ras import service
 from heartbeat.agent.nccl_ras.channels import waits_in
+from heartbeat.agent.stacks.thread_ids import innermost_id
 from heartbeat.core.model.doing import Doing
 from heartbeat.core.model.observation import Observation
 from heartbeat.core.model.report import Report
@@ -102,7 +103,7 @@ class RasSupplier:
 def agreed_waits(ranks: Mapping[int, str], watched: Collection[int]) -> dict[str, Waits]:
     """What two answers in a row say of these ranks, which are given by pid. It blocks."""
     address = next(filter(None, (service.address_of(pid, watched) for pid in ranks)), None)
-    ours = {service.own_pid(pid): incarnation for pid, incarnation in ranks.items()}
+    ours = {innermost_id(pid, pid): incarnation for pid, incarnation in ranks.items()}
     if address is None or len(ours) < len(ranks):  # Ranks in containers of their own cannot be told apart.
         return {}
     first = None

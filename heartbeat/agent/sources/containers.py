@@ -25,7 +25,7 @@ from heartbeat.system.tasks import keep_thread
 _LOOK_EVERY = 1.0
 # Looks. The other containers start after the sidecar, and their images may take long to pull.
 _WARN_AFTER = 60
-_MOST_PROCESSES, _MOST_BYTES = 4096, 2**20
+_MOST_PROCESSES = 4096
 _NOTHING = (
     "no other container is in sight; the pod needs shareProcessNamespace, one user for all, and HEARTBEAT_NAME"
     " in each container to watch"
@@ -123,8 +123,7 @@ def _started_from_outside() -> list[tuple[int, int]]:
 
 
 def _name_of(pid: int) -> tuple[str, str]:
-    words = os.fsdecode(procfs.read(f"/proc/{pid}/environ", _MOST_BYTES)).split("\0")
-    env = dict(word.partition("=")[::2] for word in words)
+    env = procfs.environment(pid)
     name, group = (
         printable(env.get(key, "").strip(), NAME_LENGTH) for key in ("HEARTBEAT_NAME", "HEARTBEAT_GROUP")
     )

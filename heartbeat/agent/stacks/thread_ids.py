@@ -22,7 +22,9 @@ def system_ids(pid: int, threads: Sequence[tuple[int | None, int]]) -> list[int]
     except OSError:
         return [told or 0 for told, _ in threads]
     known = (
-        {id: id for id in ours} if _innermost(pid, pid) == pid else {_innermost(pid, id): id for id in ours}
+        {id: id for id in ours}
+        if innermost_id(pid, pid) == pid
+        else {innermost_id(pid, id): id for id in ours}
     )
     return [known.get(told or 0) or _from_record(pid, address, known) for told, address in threads]
 
@@ -38,12 +40,13 @@ class InnerThreads:
             with contextlib.suppress(OSError):
                 listed = {int(name) for name in os.listdir(f"/proc/{pid}/task")}
                 self._known = {theirs: ours for theirs, ours in self._known.items() if ours in listed}
-                self._known |= {_innermost(pid, id): id for id in listed.difference(self._known.values())}
+                self._known |= {innermost_id(pid, id): id for id in listed.difference(self._known.values())}
             self._known.setdefault(inner, 0)
         return self._known.get(inner, 0)
 
 
-def _innermost(pid: int, id: int) -> int:
+def innermost_id(pid: int, id: int) -> int:
+    """The id under which that thread knows itself, which in a container is not the one that we see."""
     with contextlib.suppress(OSError):
         if found := re.search(rb"NSpid:.*?(\d+)\n", Path(f"/proc/{pid}/task/{id}/status").read_bytes()):
             return int(found[1])

@@ -73,6 +73,12 @@ def read(path: str, most: int = 4096) -> bytes:
         return b""
 
 
+def environment(pid: int) -> dict[str, str]:
+    """Its variables as they were at its start."""
+    words = os.fsdecode(read(f"/proc/{pid}/environ", 2**20)).split("\0")
+    return dict(word.partition("=")[::2] for word in words)
+
+
 def link(path: str) -> str:
     try:
         return os.readlink(path)

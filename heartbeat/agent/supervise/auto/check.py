@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from heartbeat.agent.outside.kernel import procfs
+from heartbeat.agent.process_state import FLAGS, STATE, stat_of
 from heartbeat.agent.supervise.auto.pythons import INTERPRETER
 from heartbeat.agent.supervise.process_tree import descendants
 from heartbeat.system.logs import log
@@ -72,11 +74,6 @@ class ReachCheck:
 
 def _is_started_python(pid: int) -> bool:
     """A fork leaves no mark, and is reached if its parent was. One that reads a slow disk may still be starting."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return False
-    return (
-        bool(INTERPRETER.fullmatch(program)) and state != b"D" and not int(fields[5]) & _FORKED_WITHOUT_EXEC
-    )
+    stat, program = stat_of(pid), os.path.basename(procfs.link(f"/proc/{pid}/exe"))
+    started = bool(stat) and stat[STATE] != b"D" and not int(stat[FLAGS]) & _FORKED_WITHOUT_EXEC
+    return started and bool(INTERPRETER.fullmatch(program))
