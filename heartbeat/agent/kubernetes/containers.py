@@ -47,7 +47,7 @@ class Container:
         self._in_status = True
         self._pidfd: int | None = None
         self._descriptor: int | None = None
-        self._records: RecordSource | None = None
+        self.reader: RecordSource | None = None
 
     def hear(self, pod: Pod, starts: Mapping[str, Terminated | None], now: float) -> None:
         """Take each version of its pod, in order. `starts` are those that its status has, by id."""
@@ -83,8 +83,8 @@ class Container:
         cgroup, uid = self.cgroup, self.pod.metadata.uid
         only = Permitted(lambda: pids_of_pod(cgroup, uid) if cgroup else (), _own_namespace(self.pid))
         self._descriptor = descriptor
-        self._records = RecordSource(Path(f"/proc/self/fd/{descriptor}"), only=only)
-        self._records.start(wake)
+        self.reader = RecordSource(Path(f"/proc/self/fd/{descriptor}"), only=only)
+        self.reader.start(wake)
 
     def life(self, now: float) -> Observation | None:
         """That of its first process. None while that is still being looked for."""
@@ -112,25 +112,18 @@ class Container:
 
     def records(self, now: float) -> list[Observation]:
         """With names that no other container's can have, until `Names` gives the real ones."""
-        if self._records is None:
+        if self.reader is None:
             return []
         found = []
-        for seen in self._records.poll(now):
+        for seen in self.reader.poll(now):
             # A volume outlives its container, and keeps the records of the start before.
             if seen.pid or seen.started_at >= self.started_at - 1:
                 parent = seen.parent and f"{self.incarnation}/{seen.parent}"
                 own = f"{self.incarnation}/{seen.incarnation}"
                 found.append(replace(seen, incarnation=own, parent=parent, group=self.incarnation))
             elif seen.ending:
-                self._records.forget(seen.incarnation)
+                self.reader.forget(seen.incarnation)
         return found
-
-    def forget_record(self, incarnation: str) -> None:
-        if self._records:
-            self._records.forget(incarnation)
-
-    def request_stop(self, incarnation: str) -> bool:
-        return bool(self._records and self._records.request_stop(incarnation))
 
     def present(self, workers: Sequence[Observation], hearing: bool, now: float) -> list[Observation]:
         """Its workers as they are to be judged: named, and with their endings explained.
@@ -155,14 +148,14 @@ class Container:
         return settled
 
     def close(self) -> None:
-        if self._records:
-            self._records.close()
+        if self.reader:
+            self.reader.close()
         if self._pidfd is not None:
             asyncio.get_running_loop().remove_reader(self._pidfd)
         for descriptor in (self._pidfd, self._descriptor):
             if descriptor is not None:
                 os.close(descriptor)
-        self._records = self._pidfd = self._descriptor = None
+        self.reader = self._pidfd = self._descriptor = None
 
     def _state(self) -> str | None:
         """The letter that `ps` shows, and X if it is gone. None if we cannot tell."""

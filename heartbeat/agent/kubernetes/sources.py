@@ -111,15 +111,16 @@ class Records(Source):
         return [seen for container in self._containers.by_id.values() for seen in container.records(now)]
 
     def forget(self, incarnation: str) -> None:
-        for container, record in self._find(incarnation):
-            container.forget_record(record)
+        for reader, record in self._find(incarnation):
+            reader.forget(record)
 
     def request_stop(self, incarnation: str) -> bool:
-        return any(container.request_stop(record) for container, record in self._find(incarnation))
+        return any(reader.request_stop(record) for reader, record in self._find(incarnation))
 
-    def _find(self, incarnation: str) -> Iterator[tuple[Container, str]]:
+    def _find(self, incarnation: str) -> Iterator[tuple[Source, str]]:
         first, _, record = incarnation.partition("/")
-        return ((one, record) for one in self._containers.by_id.values() if one.incarnation == first)
+        containers = self._containers.by_id.values()
+        return ((one.reader, record) for one in containers if one.reader and one.incarnation == first)
 
 
 class KubeletProbe(Probe):
