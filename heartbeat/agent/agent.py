@@ -15,7 +15,6 @@ from heartbeat.agent.probes import PROBES
 from heartbeat.agent.probes.base import Probe, Probed
 from heartbeat.agent.probes.runner import ProbeRunner
 from heartbeat.agent.recorder import Recorder
-from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.stacks.captures import StackCaptures
 from heartbeat.agent.supervise.stopping import Stopper
 from heartbeat.core import limits
@@ -51,7 +50,6 @@ class Agent:
         self,
         poller: Poller,
         table: WorkerTable,
-        memory: SavedWorkers,
         draining: Draining,
         attach: Callable[[AgentControl], EmbeddedMonitor],
         note: Note,
@@ -70,9 +68,8 @@ class Agent:
         self._evidence = StackCaptures(table, self.wake)
         self.view = view or OutsideView()
         self.nccl = RasSupplier(self.wake)
-        self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll)
+        self.stopper = Stopper(table, self._evidence, self.monitor, note, self.poll, poller.request_stop)
         self.probes = ProbeRunner([*probes, *(probe() for probe in PROBES)], self.wake)
-        self._memory = memory
         self._recorder = Recorder.from_environment(table.settings)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None  # None before the start and after the end.
@@ -116,11 +113,12 @@ class Agent:
             return
         self._woken = False
         now = self._polled_at = time.monotonic()
-        for step in (self._judge, self._memory.save, self._publish, self._act):
+        steps: list[Callable[[], None]] = [lambda: self._judge(now), *self.listeners, lambda: self._act(now)]
+        for number, step in enumerate(steps):
             try:
-                step(now)
+                step()
             except Exception:
-                self._repeats.warn(step.__name__, "a fault in the agent; it goes on", trace=True)
+                self._repeats.warn(number, "a fault in the agent; it goes on", trace=True)
         if self._timer is not None:
             self._timer.cancel()
             gap = time_to_next_poll(self.table.reports, now - self.table.changed_at)
@@ -193,10 +191,6 @@ class Agent:
         self._evidence.review()
         self.nccl.review(self.table.reports, now)
         self.view.show(subjects_of(self.table), frozenset(report.pid for report in self.table.reports))
-
-    def _publish(self, now: float) -> None:
-        for listener in self.listeners:
-            listener()
 
     def _hold_leases_while_deaf(self) -> None:
         obstacle = self.ping_obstacle() if self.leases else ""

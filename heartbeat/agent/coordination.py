@@ -23,10 +23,8 @@ from heartbeat.v1 import heartbeat_pb2 as pb
 class Coordination:
     """The agent as the subject of the ping service. `is_confirmed` tells whether any trouble of its workers is."""
 
-    def __init__(
-        self, agent: Agent, is_confirmed: Callable[[], bool], expect_every: float | None = None
-    ) -> None:
-        self._agent, self._is_confirmed, self._expect_every = agent, is_confirmed, expect_every
+    def __init__(self, agent: Agent, is_confirmed: Callable[[], bool]) -> None:
+        self._agent, self._is_confirmed = agent, is_confirmed
         self._paused_for = time.monotonic() - agent.awake()  # In all, so far.
         agent.listeners.append(self._review_leases)
 
@@ -42,7 +40,8 @@ class Coordination:
 
     def view(self) -> tuple[Sequence[Report], int, pb.HealthStatus.ValueType]:
         reports = self._agent.table.reports
-        if every := self._expect_every:  # Only for monitors: the sidecar is gone when the next run is due.
+        # Only for monitors: the sidecar is gone when the next run is due.
+        if every := self._agent.table.settings.expect_every:
             reports = [replace(r, expect_every=every) if is_command(r.incarnation) else r for r in reports]
         return reports, self._agent.table.revision, self._health()
 

@@ -20,11 +20,12 @@ _NONE_FOUND = Found()
 
 
 class Poller:
-    """`processes` are the sources that watch one pid, into whose worker the evidence of the others is merged."""
+    """What the other sources see of a process is merged into the worker of the source that watches its pid."""
 
-    def __init__(self, sources: Sequence[Source], processes: Sequence[Source], merger: Merger) -> None:
-        self._processes, self._merger = processes, merger
-        self._last: dict[Source, Sequence[Observation]] = dict.fromkeys((*processes, *sources), ())
+    def __init__(self, sources: Sequence[Source], merger: Merger) -> None:
+        self._merger = merger
+        ordered = sorted(sources, key=lambda source: not source.WATCHES_PID)
+        self._last: dict[Source, Sequence[Observation]] = dict.fromkeys(ordered, ())
         self._parents, self._pools = Parents(), Pools()
         self.joiner = Joiner()
         self._repeats = Repeats()
@@ -48,7 +49,7 @@ class Poller:
                 failed.update(seen.incarnation for seen in last)
             if last and source.NEEDS_DESCRIPTORS and out_of_descriptors():
                 last = [replace(seen, blind="the sidecar has no descriptor left") for seen in last]
-            (processes if source in self._processes else others).extend(last)
+            (processes if source.WATCHES_PID else others).extend(last)
         over = bool(processes) and all(process.ending for process in processes)
         others = self._pools.fold(self._parents.relate(others), now, over=over)
         merged = self.joiner.join(self._merger.merge(processes, others, now), found)

@@ -57,7 +57,6 @@ class Sidecar:
             options.daemon.retention or Tuning().retention,
             time.monotonic(),
         )
-        self._expect_every = options.expect_every
         self._service: PingService | None = None
         self._opened_at = 0.0
 
@@ -72,8 +71,7 @@ class Sidecar:
         probes: Sequence[Probe] = (),
     ) -> None:
         """Open the ports. Pings are answered once the agent has been started."""
-        processes = [source for source in sources if source.WATCHES_PID]
-        poller = Poller([source for source in sources if not source.WATCHES_PID], processes, merger)
+        poller = Poller(sources, merger)
 
         async def serve() -> None:
             daemon, monitor = self._daemon, self._daemon.monitor
@@ -88,18 +86,15 @@ class Sidecar:
             self.agent = Agent(
                 poller,
                 self._table,
-                memory,
                 self._draining,
                 lambda control: monitor.attach(daemon.address, daemon.host, control, memory),
                 monitor.note,
                 view=view,
                 probes=probes,
             )
-            self.agent.stopper.request_stop = poller.request_stop
+            self.agent.listeners.append(lambda: memory.save(time.monotonic()))
             self._service = PingService(
-                Coordination(
-                    self.agent, lambda: has_confirmed_trouble(monitor.snapshot()), self._expect_every
-                ),
+                Coordination(self.agent, lambda: has_confirmed_trouble(monitor.snapshot())),
                 daemon.host,
                 token_missing_at=lambda: daemon.guard.token_missing_at,
             )

@@ -114,7 +114,7 @@ def test_a_failing_source_harms_no_other_and_accuses_nobody():
             return [seen(self.name, self.name, expects_progress=True, progress_at=now, step=int(now))]
 
     bad, good = Scripted("bad"), Scripted("good")
-    poller, book = Poller([bad, good], [], Merger()), WorkerTable(JudgeSettings(stall_timeout=5), 100, 0.0)
+    poller, book = Poller([bad, good], Merger()), WorkerTable(JudgeSettings(stall_timeout=5), 100, 0.0)
     for now in (1, 50):
         observations, unseen = poller.poll(now)
         listing(book, now, *observations, unseen=unseen)

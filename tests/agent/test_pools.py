@@ -21,7 +21,7 @@ class Pool(Source):
     def __init__(self):
         self.seen, self.asked, self.listings = {}, set(), []
         self.now = 1000.0
-        self.poller = Poller([self], [], Merger())
+        self.poller = Poller([self], Merger())
         self.table = WorkerTable(JudgeSettings(startup_timeout=60), 3600, self.now)
 
     def poll(self, now):

@@ -78,7 +78,7 @@ class Sidecar:
 
     def __init__(self, source, history, now):
         self.name = f"agent at {now}"
-        self.poller, self.table = Poller([source], [], Merger()), WorkerTable(JudgeSettings(), math.inf, now)
+        self.poller, self.table = Poller([source], Merger()), WorkerTable(JudgeSettings(), math.inf, now)
         self.saved = SavedWorkers(history, self.table, "", list_ended=True, poller=self.poller)
         self.saved.restore(now)
 

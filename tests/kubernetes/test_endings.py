@@ -32,7 +32,7 @@ class World:
         self.now, self.spec, self.hearing, self.shown = 1000.0, spec, True, []
         self.containers = sources.Containers(lambda incarnation: None)
         self.containers.hearing = lambda: self.hearing
-        self.poller = Poller([], [self.containers], Merger())
+        self.poller = Poller([self.containers], Merger())
         self.table = WorkerTable(JudgeSettings(), 3600, self.now)
         self.tell(running("a"))
         self.wait(20)
@@ -196,7 +196,7 @@ def test_a_worker_inside_goes_with_its_container_and_a_rank_does_not_wait_for_th
 ):
     world = World()
     inside = Inside(world.containers)
-    world.poller = Poller([inside], [world.containers], Merger())
+    world.poller = Poller([inside, world.containers], Merger())
     worker = Observation(incarnation="container-a/7", name="w", started_at=world.now, lockstep=lockstep)
     inside.workers = [worker]
     world.wait(1)
@@ -209,7 +209,7 @@ def test_a_worker_inside_goes_with_its_container_and_a_rank_does_not_wait_for_th
 def test_a_rank_that_an_earlier_agent_had_found_from_outside_is_still_of_its_container():
     world = World()
     inside = Inside(world.containers)
-    world.poller = Poller([inside], [world.containers], Merger())
+    world.poller = Poller([inside, world.containers], Merger())
     world.poller.resume("found", Origin("container-a/7"), ended=False)
     inside.workers = [Observation(incarnation="container-a/7", name="w", group="container-a", started_at=0)]
     world.wait(1)

@@ -44,11 +44,11 @@ class Stopper:
         monitor: EmbeddedMonitor,
         note: Note,
         poll: Callable[[], None],
+        request_stop: Callable[[Sequence[str]], bool],
     ) -> None:
         self.command: Command | None = None
-        self.request_stop: Callable[[Sequence[str]], bool] = lambda incarnations: True
         self._table, self._evidence, self._monitor = table, evidence, monitor
-        self._note, self._poll = note, poll
+        self._note, self._poll, self._request_stop = note, poll, request_stop
         self._repeats = Repeats()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -104,7 +104,7 @@ class Stopper:
         """
         self._poll()
         entries = [entry for entry in self._table.live() if order is None or entry.order is order]
-        if self.request_stop([entry.incarnation for entry in entries]):
+        if self._request_stop([entry.incarnation for entry in entries]):
             return False
         if failing := [entry for entry in entries if entry.report and entry.report.state in FAILING]:
             await self.save_evidence(failing)

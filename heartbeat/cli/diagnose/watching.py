@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +16,6 @@ from heartbeat.agent.assembly.merging import Merger
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.view import OutsideView
 from heartbeat.agent.poller import Poller
-from heartbeat.agent.saved_workers import SavedWorkers
 from heartbeat.agent.sources.process import ProcessSource
 from heartbeat.agent.sources.record.borrowed import BorrowedRecords
 from heartbeat.agent.stacks import py_spy
@@ -175,13 +173,10 @@ def _agent(table: ProcessTable, roots: Sequence[Process], gaps: list[Gap]) -> Ag
         mend = "look for a dead mount or device, in dmesg and /proc/PID/stack"
         gaps.append(Gap(f"reading process {fold(unread)} hangs, so it may be stuck in the kernel", mend))
     records = BorrowedRecords({process.pid for process in table.families(roots)})
-    poller = Poller([records], [source for found in sources.values() for source in found or ()], Merger())
+    poller = Poller([records, *(source for found in sources.values() for source in found or ())], Merger())
     workers = WorkerTable(JudgeSettings(hindsight=True), Tuning().retention, time.monotonic())
     nobody = _Nobody()
-    memory = SavedWorkers(nobody, workers, "", list_ended=False)
-    return Agent(
-        poller, workers, memory, Draining(), lambda _: nobody, nobody.note, view=OutsideView(short=True)
-    )
+    return Agent(poller, workers, Draining(), lambda _: nobody, nobody.note, view=OutsideView(short=True))
 
 
 async def _wait(agent: Agent, seconds: float) -> None:
@@ -302,16 +297,12 @@ def _identity(reports: Sequence[Report]) -> str:
 
 
 class _Nobody:
-    """Stands in for the agent's monitor and its history. It allows no action, and remembers nothing."""
+    """Stands in for the agent's monitor. It allows no action."""
 
     def report(self, reports: Sequence[Report], revision: int) -> None: ...
     def advise(self, coordinator: str, groups: Sequence[GroupAdvice], valid_seconds: float) -> None: ...
     async def evidence_saved(self, group: str) -> None: ...
     def note(self, reason: str, group: str = "", worker: str = "") -> None: ...
-    def remember(self, key: str, value: Any) -> None: ...
 
     def standing(self, incarnation: str) -> Standing:
         return Standing(actionable=False, drain=False)
-
-    def recall_all(self, prefix: str) -> dict[str, Any]:
-        return {}
