@@ -34,7 +34,7 @@ from heartbeat.core.progress.judge import JudgeSettings
 from heartbeat.core.progress.standing import seconds_stood
 from heartbeat.core.progress.table import WorkerTable
 from heartbeat.core.text import count, fold
-from heartbeat.monitor.links.local import Standing
+from heartbeat.rpc.control import Standing
 from heartbeat.system.resources import raise_open_file_limit
 from heartbeat.system.tasks import in_thread
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from heartbeat.core.fleet.entries import Sample, WatchedTarget
 from heartbeat.core.fleet.membership import Membership
@@ -10,15 +9,7 @@ from heartbeat.core.model.report import Report
 from heartbeat.core.model.verdict import GroupAdvice
 from heartbeat.monitor.incidents.keeper import Incidents
 from heartbeat.monitor.saved_fleet import SavedFleet
-
-
-class Standing(NamedTuple):
-    """Where a worker stands once its group has been diagnosed."""
-
-    actionable: bool  # Never while it waits, is held, or the fleet monitor has yet to speak.
-    drain: bool  # Its group should stop.
-    given_up: bool = False  # The sidecar of another host has ended its job as hung.
-    checkpointed: bool = False  # A rank of its failing job, on any host, has written a checkpoint.
+from heartbeat.rpc.control import Standing
 
 
 class LocalAgent:
