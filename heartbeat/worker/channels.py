@@ -17,7 +17,7 @@ from heartbeat.worker.unpatched import monotonic
 
 VERSION = 1
 RENDEZVOUS = "rendezvous"
-PEERS, DEVICE, NO = "peers", "device", "no"
+PEERS, DEVICE = "peers", "device"
 UNKNOWN = -1  # For `completed`.
 UNNAMED = "a collective"  # For `operation`.
 MOST_CHANNELS = 64

@@ -49,6 +49,7 @@ class ProcessSource(Source):
         self._closing: int | None = None
 
     def start(self, wake: Callable[[], None]) -> None:
+        """It waits in a thread and not on the loop, since the outside view starts such sources from its own thread."""
         if self._pidfd is not None:
             closed, self._closing = os.pipe()
             arguments = (os.dup(self._pidfd), closed, wake)
