@@ -109,7 +109,7 @@ def test_without_the_right_to_trace_it_says_so_and_tells_what_it_can(lab):
     host.wait_for("hung")
     code, out = host.run(f"{weak} {HEARTBEAT} diagnose --for 2s {pid}")
     assert code == 3 and out.startswith("CANNOT TELL  batch-node1 on node1: not allowed to read")
-    assert "run this with sudo" in out and "agent" not in out
+    assert "run this with sudo" in out and "agent" not in out.replace(sys.prefix, "")
     host.run(f"kill -STOP {pid}")
     code, found = host.diagnose(f"--for 1s {pid}", before=weak)
     assert (code, states(found)) == (1, {"batch-node1": "frozen"})
