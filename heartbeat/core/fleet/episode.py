@@ -51,6 +51,7 @@ class Episode(Struct, kw_only=True):
     confirmed_by: State | None = None  # The state in which it was confirmed, if it is.
     confirmed_at: float = 0.0
     flaps_until: float = 0.0
+    of_service: bool = False  # Its worker is a framework's, or has had tasks that hang or fail.
     deaths: int = 0  # Of a service's worker.
     pool_loops: bool = False  # It has died again, and so have most of its pool. That needs no third death.
     # If the monitor has been down since its latest spell: only from then on is it known to have been well.

@@ -84,9 +84,11 @@ class Episodes:
             if episode and entry.published and not shown:
                 episode.recover(now)  # This is another process, and its failure is a new one.
             episode = self.fail(subject, verdict.state, (entry.name,), _began(entry.member(), now), now)
+            adapted = entry.report.coverage is Coverage.ADAPTER
+            episode.of_service |= adapted or entry.report.has_trouble_with_tasks()
             # A framework replaces its worker within seconds, so no single death lasts long enough to page.
             died = verdict.state is State.CRASHED and not (shown and shown.state is State.CRASHED)
-            if died and entry.report.coverage is Coverage.ADAPTER:
+            if died and adapted:
                 episode.deaths, episode.sentence = episode.deaths + 1, entry.report.reason
         elif episode and verdict.state is not State.SUSPECT:
             episode.recover(now, for_good=verdict.state is State.FINISHED or Flag.HELD in verdict.flags)

@@ -6,7 +6,7 @@ from operator import attrgetter
 from msgspec import field
 
 from heartbeat.core.model.cause import Cause
-from heartbeat.core.model.doing import Doing
+from heartbeat.core.model.doing import TASKS, Doing
 from heartbeat.core.model.observation import Nonfinite, Profile
 from heartbeat.core.model.stance import MOVING, Stance
 from heartbeat.core.model.states import FAILING, Flag, State
@@ -78,6 +78,10 @@ class Report(Profile, frozen=True, kw_only=True, gc=False, omit_defaults=True):
         inside = stance.examined and any(channel.is_open for channel in stance.channels)
         well = self.state is State.STALLED or self.state not in FAILING
         return inside and well and stance.doing in (Doing.WAITING, Doing.UNKNOWN)
+
+    def has_trouble_with_tasks(self) -> bool:
+        """Whether its tasks hang, wait or fail, as opposed to a loop that stops or a process that dies."""
+        return self.onset is not None or self.stance.standstill in TASKS
 
     def as_worker(self, agent: str, host: str, now: float) -> Worker:
         """The agent's own verdict, with its ages turned into times before `now`."""
