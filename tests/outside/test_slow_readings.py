@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from heartbeat.agent.outside import descendants
+from heartbeat.agent.outside import followed as following
 from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages import insights
@@ -19,7 +20,7 @@ def held_up(monkeypatch):
     """Makes a function of a module block until the event is set. Gives that event, and the list of the calls."""
     go_on, calls = threading.Event(), []
 
-    def hold_up(module, name):
+    def hold_up(module, name, limit="_READ_SECONDS"):
         real = getattr(module, name)
 
         def slow(*arguments):
@@ -28,7 +29,7 @@ def held_up(monkeypatch):
             return real(*arguments)
 
         monkeypatch.setattr(module, name, slow)
-        monkeypatch.setattr(module, "_READ_SECONDS", 0.01)
+        monkeypatch.setattr(module, limit, 0.01)
         return go_on, calls
 
     yield hold_up
@@ -98,3 +99,14 @@ def test_a_rank_whose_variables_are_slow_to_read_gets_its_seat(lab, held_up):
     assert found._identity(rank).seat is None
     go_on.set()
     assert until(lambda: found._identity(rank).seat).rank == 1
+
+
+def test_a_program_that_embeds_python_is_known_as_one_once_its_slow_maps_have_come(lab, held_up):
+    process = followed(os.getpid())
+    (lab.folder / "maps").write_text("7f00-7f01 r-xp 0 08:01 5 /usr/lib/libpython3.11.so.1.0\n")
+    process.program, process.folder = "/usr/bin/uwsgi", str(lab.folder)
+    go_on, calls = held_up(following, "_has_loaded_python", "_MEMORY_SECONDS")
+    assert not process.runs_python
+    go_on.set()
+    until(lambda: process.runs_python)
+    assert len(calls) == 1

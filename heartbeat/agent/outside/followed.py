@@ -130,10 +130,21 @@ class FollowedProcess:
         self.socket_bytes: dict[str, tuple[int, int]] = {}
         self._clock: int | None = None
         self._described_at: int | None = None  # Its CPU clock when its descriptors were last read.
+        self._python: dict[str, list[bool]] = {}  # For its present program; empty until the reading has come.
 
     @property
     def children(self) -> list[int]:
         return [child for thread in self.threads.values() for child in thread.children]
+
+    @property
+    def runs_python(self) -> bool:
+        """Told by the name of its program, or by its having loaded libpython, as uWSGI has."""
+        if os.path.basename(self.program).lower().startswith("python"):
+            return True
+        if self.program not in self._python:
+            reading = procfs.sooner_or_later(_MEMORY_SECONDS, lambda: _has_loaded_python(self.folder))
+            self._python = {self.program: reading}
+        return any(self._python[self.program])
 
     def glance(self, now: float) -> bool:
         """Note which threads have run, and any new children. False if the process is gone."""
@@ -304,9 +315,5 @@ def _keeping_sockets(fresh: Usage, old: Usage) -> Usage:
     return fresh._replace(sent=old.sent, received=old.received)
 
 
-def runs_python(process: FollowedProcess) -> bool:
-    """Told by the name of its program, or by its having loaded libpython, as uWSGI has."""
-    if os.path.basename(process.program).lower().startswith("python"):
-        return True
-    maps = procfs.within(_MEMORY_SECONDS, lambda: procfs.read(f"{process.folder}/maps", 2**20))
-    return b"/libpython3" in (maps or b"")
+def _has_loaded_python(folder: str) -> bool:
+    return b"/libpython3" in procfs.read(f"{folder}/maps", 2**20)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from heartbeat.agent.outside.followed import FollowedProcess, runs_python
+from heartbeat.agent.outside.followed import FollowedProcess
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.languages.executables import Executable, text_at
 from heartbeat.agent.outside.languages.shell_source import Command, Loop, Script
@@ -239,7 +239,7 @@ def command_awaiting_input(command: FollowedProcess, family: Sequence[FollowedPr
     own_output = command.descriptors.get(1, "").startswith(("pipe:", "socket:")) and command.descriptors.get(
         1
     ) != caller.descriptors.get(1)
-    if in_turn and fed_by_caller and own_output and not (runs_python(caller) or runs_python(command)):
+    if in_turn and fed_by_caller and own_output and not (caller.runs_python or command.runs_python):
         return Insight(
             "waiting for input that its caller neither sends nor ends", thread.ran_at, may_be_meant=True
         )

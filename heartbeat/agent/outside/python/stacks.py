@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from heartbeat.agent.outside.event_loops import AMONG_TASKS
-from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread, runs_python
+from heartbeat.agent.outside.followed import RUNNING, FollowedProcess, FollowedThread
 from heartbeat.agent.outside.kernel import procfs
 from heartbeat.agent.outside.python import places
 from heartbeat.agent.outside.python.circling import Circlings
@@ -55,8 +55,7 @@ class PythonStacks:
         self.tasks = FollowedTasks(process)
         self.circlings = Circlings()
         self._wants_variables = False
-        self._program: str | None = None
-        self._python = False
+        self._not_python: str | None = None  # Its program, if py-spy has found that to be no Python.
         self._retry_at, self._failures = -math.inf, 0
         self.left_python_at: float | None = None  # Since when it has had no interpreter.
         self._came_back: dict[tuple[str, Spot], float] = {}
@@ -64,9 +63,7 @@ class PythonStacks:
 
     @property
     def python(self) -> bool:
-        if self._program != self.process.program:
-            self._program, self._python = self.process.program, runs_python(self.process)
-        return self._python
+        return self.process.program != self._not_python and self.process.runs_python
 
     def readable(self, now: float) -> bool:
         return self.python and self.process.traceable and now >= self._retry_at
@@ -236,7 +233,8 @@ class PythonStacks:
         return without_generated_code([thread for thread, _ in found]), {t.id: values for t, values in found}
 
     def _note_failure(self, problem: Unreadable, now: float) -> None:
-        self._python &= not isinstance(problem, NotPython)
+        if isinstance(problem, NotPython):
+            self._not_python = self.process.program
         self.problem, self.threads, self._failures = str(problem), [], self._failures + 1
         self._retry_at = now + min(0.25 * 2 ** min(self._failures, 10), _LONGEST_RETRY)
         # Any other failure, such as a timeout, says nothing either way.
