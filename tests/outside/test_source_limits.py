@@ -1,7 +1,9 @@
 """The analysis of a source file ends, whatever is in the file."""
 
+import ast
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,23 +29,39 @@ def test_of_a_file_that_takes_too_long_only_the_text_is_read(source, monkeypatch
     profiler, rows = sys.getprofile(), source.splitlines()
     assert lines.line_of(source.encode(), len(rows)) == lines.Line(rows[-1][:1000])
     assert sys.getprofile() is profiler
-    monkeypatch.setattr(lines._File, "_analyse", lambda *_: lines.Line("analysed again"))
+    monkeypatch.setattr(lines, "SourceObjects", lambda *_: None)
+    monkeypatch.setattr(lines, "_line", lambda *_: lines.Line("analysed again"))
     assert lines.line_of(source.encode(), 1) == lines.Line(rows[0][:1000])
 
 
-def test_an_allowance_is_renewed_each_minute_unless_it_was_used_up(monkeypatch):
+@pytest.fixture
+def clocks(monkeypatch):
     class Clocks:
         now = cpu = 0.0
         monotonic = staticmethod(lambda: Clocks.now)
         thread_time = staticmethod(lambda: Clocks.cpu)
 
     monkeypatch.setattr(allowance, "time", Clocks)
+    return Clocks
+
+
+def test_many_lines_of_a_file_that_is_only_large_are_all_analysed(clocks, monkeypatch):
+    def slow_parse(*arguments):
+        clocks.cpu += 0.5
+        return ast.parse(*arguments)
+
+    monkeypatch.setattr(lines, "ast", SimpleNamespace(**vars(ast) | {"parse": slow_parse}))
+    source = joined("while not ready{0}(): sleep(1)", times=20).encode()
+    assert all(lines.line_of(source, number).in_loop for number in range(1, 21))
+
+
+def test_an_allowance_is_renewed_each_minute_unless_it_was_used_up(clocks):
     two_seconds = allowance.Allowance(2.0)
 
     def spend(at):
-        Clocks.now = at
+        clocks.now = at
         with two_seconds.spending():
-            Clocks.cpu += 1.5
+            clocks.cpu += 1.5
             for _ in range(1000):
                 time.time()
 

@@ -90,9 +90,8 @@ class Line(NamedTuple):
 class SourceLines:
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, int, str], Line] = {}
-        self._late: dict[
-            tuple[str, str], list[tuple[bytes, bool]]
-        ] = {}  # Readings that go on, by worker and file.
+        # Readings that go on, by worker and file.
+        self._late: dict[tuple[str, str], list[tuple[bytes, bool]]] = {}
 
     def line(self, pid: int, worker: str, frame: Frame, callee: str = "") -> Line:
         """`callee` is the function that this frame is calling, if that is the user's own.
@@ -165,23 +164,23 @@ class _File:
     def line(self, text: str, number: int, callee: str) -> Line:
         if (number, callee) not in self._lines:
             try:
-                with self._allowance.spending():
-                    self._lines[number, callee] = self._analyse(text, number, callee)
+                self._lines[number, callee] = self._analyse(text, number, callee)
             # It may be too intricate, or for a newer Python than ours. No source may stop the view of all workers.
             except Exception:
                 return Line(text)
         return self._lines[number, callee]
 
     def _analyse(self, text: str, number: int, callee: str) -> Line:
-        warnings.filterwarnings(
-            "ignore", module=_FILE_NAME
-        )  # The job's own Python has told of its bad escapes.
+        # The job's own Python has told of its bad escapes.
+        warnings.filterwarnings("ignore", module=_FILE_NAME)
+        # The file's size bounds the time for parsing. If that counted, many lines of an ordinary file would use all up.
         tree = ast.parse(self._source, _FILE_NAME)
         path = syntax.path_to(tree, number)
         if not path[1:]:
             return Line(text)
-        self._objects = self._objects or SourceObjects(tree, self._name)
-        return _line(text, path, number, self._objects, self._name, callee)
+        with self._allowance.spending():
+            self._objects = self._objects or SourceObjects(tree, self._name)
+            return _line(text, path, number, self._objects, self._name, callee)
 
 
 _file = functools.lru_cache(_MOST_FILES_KEPT)(_File)
