@@ -83,6 +83,14 @@ def test_a_phase_too_short_to_be_sampled_has_its_history_in_the_totals():
     assert bench.judge.stuck_thread == 7
 
 
+@pytest.mark.parametrize(("batches", "deadline"), [(1, 100), (3, 100), (4, 10)])
+def test_a_loop_without_steps_has_the_startup_timeout_for_its_first_batches(batches, deadline):
+    bench = Bench(startup_timeout=100)
+    bench.set(progress_at=bench.now, phases={"data": PhaseTotals(batches, 0.001)})
+    assert bench.wait(deadline - 1).state == "healthy"
+    assert bench.wait(2).state == "stalled"
+
+
 def test_a_phase_around_the_loop_has_its_history_in_its_advances():
     bench = Bench()
     bench.beat(50)

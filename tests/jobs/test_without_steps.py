@@ -14,6 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 PATIENCE = 150
 
+# A rank with a loader is healthy from its first batch, but has the start-up timeout until it has learned a deadline.
+# So the gate stops rank 1 only after a few batches, however early it is locked.
 INFERENCE = """
 import fcntl, sys, time
 import torch, torch.distributed as dist
@@ -22,7 +24,7 @@ dist.init_process_group("gloo")
 model, batch, mode = torch.nn.Linear(4, 2).eval(), torch.ones(4), sys.argv[1]
 numbers = range(1, 10**6)
 for number in torch.utils.data.DataLoader(numbers) if mode == "loader" else numbers:
-    if dist.get_rank() == 1:
+    if dist.get_rank() == 1 and number > 10:
         with open("gate") as gate:
             fcntl.flock(gate, fcntl.LOCK_SH)
     if mode != "collectives":
